@@ -406,7 +406,7 @@ def atari_settings(args: Args) -> dict[str, Any]:
     """Dopamine's protocol for -v5 ids, and the Nature paper's for -v4 ids."""
     spec = inspect_env(args.env_id)[0]
     older = spec.version == 4
-    protocol = {
+    protocol: dict[str, Any] = {
         "game": spec.kwargs["game"],
         "repeat_action_probability": 0.0 if older else 0.25,
         "noop_max": 30 if older else 0,
@@ -426,7 +426,10 @@ class Environments:
         self.atari, self.life_loss_cuts = args.family == "atari", False
         self.envs: Any
         if self.atari:
-            settings = atari_settings(args) | {"num_envs": count, "num_threads": min(count, torch.get_num_threads())}
+            settings: dict[str, Any] = atari_settings(args) | {
+                "num_envs": count,
+                "num_threads": min(count, torch.get_num_threads()),
+            }
             if film:
                 settings |= {"grayscale": False, "img_height": 210, "img_width": 160}
             self.life_loss_cuts = settings.pop("life_loss_cuts_bootstrap")
@@ -565,6 +568,7 @@ def prepare_device(args: Args) -> torch.device:
     if device.type == "cuda":
         torch.cuda.set_device(device.index or 0)
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.benchmark = True
+    torch.empty(30_000_000, dtype=torch.uint8)  # once it has freed a block this big, glibc reuses smaller ones
     return device
 
 

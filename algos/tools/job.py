@@ -1,0 +1,132 @@
+"""One run of a sweep: where it lives, whether it may join the runs already there, and how it starts or resumes."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING or __package__:
+    from . import run_folder
+else:
+    import run_folder
+
+
+def split_flags(words: Sequence[str]) -> dict[str, list[str]]:
+    """Group a command line's words by field name. As in the scripts, the last repeat of a flag wins."""
+    flags: dict[str, list[str]] = {}
+    for word in words:
+        if word.startswith("--"):
+            field = word[2:].partition("=")[0].replace("-", "_").removeprefix("no_")
+            flags[field] = [word]
+        elif flags:
+            flags[field].append(word)
+        else:
+            raise ValueError(f"expected a script's flag, such as --gamma, but got {word!r}")
+    return flags
+
+
+def flag_value(words: Sequence[str]) -> Any:
+    """A flag's value as config.json would hold it, so that `--steps 1e5` equals `--steps=100_000`."""
+    flag, equals, attached = words[0].partition("=")
+    texts = [attached, *words[1:]] if equals else words[1:]
+    if not texts:
+        return not flag.startswith(("--no-", "--no_"))
+    values = [_literal(text) for text in texts]
+    return values[0] if len(values) == 1 else values
+
+
+def _literal(text: str) -> Any:
+    if re.fullmatch(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?", text):
+        return int(float(text)) if float(text).is_integer() else float(text)
+    return {"true": True, "false": False, "none": None}.get(text.lower(), text)
+
+
+def folder_name(text: str) -> str:
+    """One harmless path component: `ALE/Pong-v5` becomes `ALE_Pong-v5`."""
+    return re.sub(r"[^\w.+-]|^[.-]", "_", text)
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str  # the script's stem, with the variant's name if there is one
+    script: Path
+    code: str | None  # the script's code version when the sweep began; None accepts any
+    flags: dict[str, list[str]]
+    env_id: str
+    seed: int
+    out: Path
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.env_id} seed {self.seed}"
+
+    @property
+    def folder(self) -> Path:
+        return self.out / folder_name(self.name) / folder_name(self.env_id) / f"seed-{self.seed}"
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "log.txt"
+
+    @property
+    def learning_flags(self) -> dict[str, Any]:
+        return {key: flag_value(words) for key, words in self.flags.items() if key not in run_folder.OPERATIONAL}
+
+    def check(self) -> None:
+        """Refuse to continue or to join a run, of any seed, that has other settings or code."""
+        if self.code and run_folder.code_version(self.script) != self.code:
+            raise ValueError(f"{self.script} changed after the sweep began; restore it, or pass --allow-code-changes")
+        for folder in filter(run_folder.is_started, sorted(self.folder.parent.glob("seed-*"))):
+            config = run_folder.read_json(folder / "config.json")
+            given = run_folder.read_json(folder / run_folder.SWEEP_FILE)["flags"]
+            wanted = self.learning_flags | {"env_id": self.env_id, "algorithm": self.script.stem}
+            # A flag that is left out now means the script's default, which only the script knows.
+            changes = [f"{key}: {given[key]} there, not given now" for key in given if key not in wanted]
+            stored = config | {k: v for k, v in given.items() if not isinstance(config.get(k), int | float)}
+            changes += [f"{k}: {stored.get(k)} there, {v} now" for k, v in wanted.items() if stored.get(k) != v]
+            if changes:
+                raise ValueError(
+                    f"{folder} has other settings ({'; '.join(changes)}); use another --out, or name a variant"
+                )
+            if self.code and run_folder.code_that_ran(folder, self.script.stem) not in (self.code, "unknown"):
+                raise ValueError(
+                    f"{folder} ran other code than {self.script} has now; use another --out, rename the script, "
+                    "or pass --allow-code-changes if the edit does not affect learning"
+                )
+
+    def start(self, env: Mapping[str, str]) -> subprocess.Popen[bytes]:
+        """Start or resume the run in a session of its own, so that a Ctrl-C reaches it only through the sweep."""
+        self.check()  # again, as the job may have waited for hours
+        if run_folder.is_started(self.folder):
+            words = [f"--resume={self.folder}"]
+            words += [word for key in self.flags if key in run_folder.OPERATIONAL for word in self.flags[key]]
+        else:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            record = {"name": self.name, "flags": self.learning_flags}
+            (self.folder / run_folder.SWEEP_FILE).write_text(json.dumps(record, indent=2) + "\n")
+            words = [f"--run-dir={self.folder}", f"--env-id={self.env_id}", f"--seed={self.seed}"]
+            words += [word for flag in self.flags.values() for word in flag]
+        command = [sys.executable, "-u", str(self.script), *words]
+        wandb = {"WANDB_RUN_GROUP": f"{self.out.name}/{self.name}/{self.env_id}", "WANDB_JOB_TYPE": self.name}
+        with self.log.open("a", encoding="utf-8") as log:
+            print("$", shlex.join(command), file=log, flush=True)
+            return subprocess.Popen(
+                command,
+                env={**wandb, **os.environ, **env},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def failure(self, exit_code: int) -> str | None:
+        """Why the process that has just ended did not finish the run, or None if it did."""
+        if exit_code == 0:
+            return None if run_folder.is_finished(self.folder) else "the script ended without finishing its run"
+        cause = f"exit code {exit_code}" if exit_code > 0 else f"killed by signal {-exit_code}"
+        return f"{cause}: {''.join(run_folder.last_lines(self.log)[-1:])}"

@@ -4,9 +4,12 @@ import json
 import os
 import re
 import shlex
+import signal
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -52,6 +55,19 @@ def folder_name(text: str) -> str:
     return re.sub(r"[^\w.+-]|^[.-]", "_", text)
 
 
+@contextmanager
+def caught_signals(*names: str) -> Iterator[list[int]]:
+    """Collect signals in a list, rather than be cut short by them. An ignored one, as under nohup, stays ignored."""
+    caught: list[int] = []
+    wanted = [s for s in signal.Signals if s.name in names and signal.getsignal(s) != signal.SIG_IGN]
+    previous = {number: signal.signal(number, lambda number, _: caught.append(number)) for number in wanted}
+    try:
+        yield caught
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
 @dataclass(frozen=True)
 class Job:
     name: str  # the script's stem, with the variant's name if there is one
@@ -74,6 +90,11 @@ class Job:
         return self.folder / "log.txt"
 
     @property
+    def is_atari(self) -> bool:
+        """A guess from the id, used only to choose default resources."""
+        return "ALE/" in self.env_id or "NoFrameskip" in self.env_id
+
+    @property
     def learning_flags(self) -> dict[str, Any]:
         return {key: flag_value(words) for key, words in self.flags.items() if key not in run_folder.OPERATIONAL}
 
@@ -82,6 +103,8 @@ class Job:
         if self.code and run_folder.code_version(self.script) != self.code:
             raise ValueError(f"{self.script} changed after the sweep began; restore it, or pass --allow-code-changes")
         for folder in filter(run_folder.is_started, sorted(self.folder.parent.glob("seed-*"))):
+            if not (folder / run_folder.SWEEP_FILE).exists():
+                raise ValueError(f"{folder} holds a run that no sweep started; move it, or use another --out")
             config = run_folder.read_json(folder / "config.json")
             given = run_folder.read_json(folder / run_folder.SWEEP_FILE)["flags"]
             wanted = self.learning_flags | {"env_id": self.env_id, "algorithm": self.script.stem}
@@ -93,11 +116,24 @@ class Job:
                 raise ValueError(
                     f"{folder} has other settings ({'; '.join(changes)}); use another --out, or name a variant"
                 )
-            if self.code and run_folder.code_that_ran(folder, self.script.stem) not in (self.code, "unknown"):
+            copied = (folder / "metrics.jsonl").exists()  # which a script opens once its copy is complete
+            if (
+                self.code
+                and copied
+                and run_folder.code_that_ran(folder, self.script.stem) not in (self.code, "unknown")
+            ):
                 raise ValueError(
                     f"{folder} ran other code than {self.script} has now; use another --out, rename the script, "
                     "or pass --allow-code-changes if the edit does not affect learning"
                 )
+
+    def write_record(self) -> None:
+        """Note in a new run's folder what it is asked to do. A started run keeps its record."""
+        if not run_folder.is_started(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            partial = self.folder / f"{run_folder.SWEEP_FILE}.{uuid.uuid4().hex}"
+            partial.write_text(json.dumps({"name": self.name, "flags": self.learning_flags}, indent=2) + "\n")
+            partial.replace(self.folder / run_folder.SWEEP_FILE)
 
     def start(self, env: Mapping[str, str]) -> subprocess.Popen[bytes]:
         """Start or resume the run in a session of its own, so that a Ctrl-C reaches it only through the sweep."""
@@ -106,9 +142,7 @@ class Job:
             words = [f"--resume={self.folder}"]
             words += [word for key in self.flags if key in run_folder.OPERATIONAL for word in self.flags[key]]
         else:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            record = {"name": self.name, "flags": self.learning_flags}
-            (self.folder / run_folder.SWEEP_FILE).write_text(json.dumps(record, indent=2) + "\n")
+            self.write_record()
             words = [f"--run-dir={self.folder}", f"--env-id={self.env_id}", f"--seed={self.seed}"]
             words += [word for flag in self.flags.values() for word in flag]
         command = [sys.executable, "-u", str(self.script), *words]

@@ -1,7 +1,6 @@
 """What sweep and compare both know about a run folder: its files, and what makes two runs the same experiment."""
 
 import ast
-import functools
 import hashlib
 import json
 import os
@@ -19,6 +18,8 @@ OPERATIONAL = {
     *("checkpoint_seconds", "keep_checkpoint", "log_frequency"),
 }
 BOOKKEEPING = {"format", "versions", "hardware", "wandb_id", "finished"}
+
+_code_versions: dict[bytes, str] = {}  # by source; a functools.cache could not be pickled for Slurm
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -47,7 +48,14 @@ def settings(config: dict[str, Any]) -> dict[str, Any]:
 
 def code_version(script: Path) -> str:
     """A short hash of a script's code. Comments, docstrings and layout do not count."""
-    return _code_version(script.read_bytes())
+    source = script.read_bytes()
+    if source not in _code_versions:
+        tree = ast.parse(source)
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
+                del node.body[0]
+        _code_versions[source] = hashlib.sha256(ast.dump(tree).encode()).hexdigest()[:7]
+    return _code_versions[source]
 
 
 def code_that_ran(folder: Path, algorithm: str) -> str:
@@ -55,15 +63,6 @@ def code_that_ran(folder: Path, algorithm: str) -> str:
     pattern = re.escape(algorithm) + r"(_from_step_\d+)?\.py"
     versions = {code_version(path) for path in folder.iterdir() if re.fullmatch(pattern, path.name)}
     return "+".join(sorted(versions)) or "unknown"
-
-
-@functools.cache
-def _code_version(source: bytes) -> str:
-    tree = ast.parse(source)
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
-            node.body = [s for s in node.body if not (isinstance(s, ast.Expr) and isinstance(s.value, ast.Constant))]
-    return hashlib.sha256(ast.dump(tree).encode()).hexdigest()[:7]
 
 
 def last_lines(path: Path) -> list[str]:

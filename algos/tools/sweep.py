@@ -15,20 +15,21 @@ import sys
 import time
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import tyro
 from tqdm import tqdm
 
 if TYPE_CHECKING or __package__:
     from . import run_folder
-    from .job import Job, split_flags
+    from .job import Job, caught_signals, split_flags
+    from .slurm import Resources, submit
 else:  # started as a file
     import run_folder
-    from job import Job, split_flags
+    from job import Job, caught_signals, split_flags
+    from slurm import Resources, submit
 
 ALGOS = Path(__file__).resolve().parents[1]
 SET_BY_THE_SWEEP = {"env_id", "seed", "run_dir", "resume", "evaluate"}
@@ -47,9 +48,12 @@ class Args:
     out: Path
     """the study's folder; later sweeps may add methods, environments and seeds to it"""
     jobs: int | None = None
-    """runs at a time; by default one per core, or with Atari one per GPU"""
+    """runs at a time; by default one per core, or with Atari one per GPU; on Slurm, all"""
     allow_code_changes: bool = False
     """continue and join runs whose script has been edited since"""
+    slurm: bool = False
+    """submit the runs to a Slurm cluster and return"""
+    resources: Annotated[Resources, tyro.conf.arg(prefix_name=False, name="")] = Resources()
 
 
 # The grid
@@ -76,11 +80,15 @@ def methods(args: Args) -> Iterator[tuple[str, Path, list[str]]]:
             raise ValueError(
                 f"variant {variant!r} must look like 'fast=--learning-rate 1e-3' or 'dqn,per:fast=--learning-rate 1e-3'"
             )
+        try:
+            flags = shlex.split(match["flags"])
+        except ValueError as error:
+            raise ValueError(f"variant {variant!r}: {error}") from None
         names = match["scripts"].split(",") if match["scripts"] else list(by_stem)
         if not names:
             raise ValueError(f"variant {variant!r} applies to no script; add --algos, or write 'SCRIPT:{variant}'")
         for script in (by_stem.get(name) or find_script(name) for name in names):
-            yield f"{script.stem}-{match['name']}", script, shlex.split(match["flags"])
+            yield f"{script.stem}-{match['name']}", script, flags
 
 
 def make_grid(args: Args, shared_flags: Sequence[str]) -> list[Job]:
@@ -118,7 +126,7 @@ def visible_gpus() -> list[str]:
 def make_slots(jobs: Sequence[Job], at_once: int | None, cores: int, gpus: Sequence[str]) -> list[dict[str, str]]:
     """One set of environment variables for each run at a time, giving it a share of the cores and one GPU."""
     if at_once is None:
-        atari = any("ALE/" in job.env_id or "NoFrameskip" in job.env_id for job in jobs)
+        atari = any(job.is_atari for job in jobs)
         at_once = max(1, len(gpus)) if atari else cores  # an Atari replay takes 7 GB
     count = min(at_once, len(jobs))
     threads = os.environ.get("OMP_NUM_THREADS", str(max(1, cores // count)))
@@ -126,18 +134,15 @@ def make_slots(jobs: Sequence[Job], at_once: int | None, cores: int, gpus: Seque
     return [{"OMP_NUM_THREADS": threads, "CUDA_VISIBLE_DEVICES": gpus[i % len(gpus)]} for i in range(count)]
 
 
-@contextmanager
-def caught_signals() -> Iterator[list[int]]:
-    """Collect Ctrl-C, SIGTERM and a closed terminal in a list, rather than be cut short by them."""
-    caught: list[int] = []
-    wanted = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
-    wanted = [number for number in wanted if signal.getsignal(number) != signal.SIG_IGN]  # as nohup asks
-    previous = {number: signal.signal(number, lambda number, _: caught.append(number)) for number in wanted}
-    try:
-        yield caught
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+def wait_for_checkpoints(processes: Sequence[subprocess.Popen[bytes]], signals: list[int]) -> None:
+    earlier = len(signals)
+    if processes:
+        print(f"Saving {len(processes)} checkpoint(s). Another Ctrl-C settles for the previous ones.", flush=True)
+    for process in processes:
+        while process.poll() is None:
+            if signal.SIGINT in signals[earlier:]:
+                process.kill()
+            time.sleep(0.05)
 
 
 def run_locally(jobs: Sequence[Job], slots: Sequence[dict[str, str]], signals: list[int]) -> dict[str, str]:
@@ -181,10 +186,7 @@ def run_locally(jobs: Sequence[Job], slots: Sequence[dict[str, str]], signals: l
         for _, process in running.values():
             process.terminate()  # the script saves a checkpoint and exits
         bar.close()
-        if running:
-            print(f"Waiting for {len(running)} runs to save checkpoints...", flush=True)
-        for _, process in running.values():
-            process.wait()
+        wait_for_checkpoints([process for _, process in running.values()], signals)
     return failures
 
 
@@ -192,6 +194,8 @@ def sweep(args: Args, script_flags: Sequence[str]) -> int:
     """Run what is left of the grid, and return the exit code."""
     if args.jobs is not None and args.jobs < 1:
         raise ValueError("--jobs must be at least 1")
+    if args.resources != Resources() and not args.slurm:
+        raise ValueError("--partition, --minutes, --cpus, --gpus and the like need --slurm")
     grid = make_grid(args, script_flags)
     for job in {job.folder.parent: job for job in grid}.values():  # one check covers all seeds
         job.check()
@@ -201,11 +205,14 @@ def sweep(args: Args, script_flags: Sequence[str]) -> int:
     print(f"{len(grid)} runs: {len(grid) - len(jobs)} finished, {resumed} to resume, {len(jobs) - resumed} new")
     if not jobs:
         return 0
+    if args.slurm:
+        submit(jobs, args.resources, args.jobs)
+        return 0
 
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     slots = make_slots(jobs, args.jobs, cores, visible_gpus())
     print(f"Running {len(slots)} at a time, with OMP_NUM_THREADS={slots[0]['OMP_NUM_THREADS']}", flush=True)
-    with caught_signals() as signals:
+    with caught_signals("SIGINT", "SIGTERM", "SIGHUP") as signals:
         failures = run_locally(jobs, slots, signals)
     for name, failure in failures.items():
         print(f"FAILED {name}\n  {failure}")
@@ -222,6 +229,8 @@ def main(argv: Sequence[str]) -> int:
         return sweep(args, argv[split + 1 :])
     except (ValueError, OSError) as error:
         sys.exit(f"error: {error}")
+    except KeyboardInterrupt:  # before any run began
+        return 128 + signal.SIGINT
 
 
 if __name__ == "__main__":

@@ -258,7 +258,7 @@ class Replay:
             return self.frames.index_select(0, slots)
         history = (slots[:, None] - self.lags * self.width) % self.size  # (B, stack)
         history = history.where(self.lags <= self.ages[slots, None], self.size)
-        return self.frames.index_select(0, history.flatten()).view(*history.shape, 84, 84)
+        return self.frames.index_select(0, history.flatten()).view(*history.shape, *self.frames.shape[1:])
 
     def transitions(self, places: Tensor, gamma: float) -> Batch:
         """The transitions at these places in the queue."""
@@ -580,10 +580,8 @@ def film_episode(args: Args, rng: np.random.Generator, actions: list[np.ndarray]
         envs.reset(rng)
         path.parent.mkdir(exist_ok=True)
         height, width, _ = picture().shape
-        resize = ["-vf", "scale=-2:420:flags=neighbor"]
-        writer = imageio_ffmpeg.write_frames(
-            path.resolve(), (width, height), fps=30, macro_block_size=1, output_params=resize
-        )
+        options = {"fps": 30, "macro_block_size": 1, "output_params": ["-vf", "scale=-2:420:flags=neighbor"]}
+        writer = imageio_ffmpeg.write_frames(path.resolve(), (width, height), **options)
         with closing(writer):
             writer.send(None)
             for action in actions:
@@ -597,11 +595,10 @@ def evaluate_folder(args: Args) -> dict[str, float]:
     require(args.eval_episodes, "--evaluate needs --eval-episodes 1 or more")
     with closing(Environments(args, 1)) as envs:
         network = make_network(args, envs, prepare_device(args))
-    with refusing(f"cannot use the network in {folder} for --env-id {args.env_id}", OSError, RuntimeError):
+    with refusing(f"cannot use the network in {folder} for --env-id {args.env_id}", Exception):
         network.load_state_dict(torch.load(folder / "model.pt", weights_only=True))
-    return evaluate(
-        network, args, folder / "videos" / f"evaluate-{unique_suffix()}.mp4" if args.capture_video else None
-    )
+    video = folder / "videos" / f"evaluate-{unique_suffix()}.mp4"
+    return evaluate(network, args, video if args.capture_video else None)
 
 
 # ---- Plumbing: the device ----
@@ -720,13 +717,12 @@ class Run:
             for number in (signal.SIGINT, signal.SIGTERM):
                 previous = signal.signal(number, lambda received, _: self.signals.append(received))
                 cleanup.callback(signal.signal, number, previous)
-        if args.family != "atari":  # a small network loses more to waking threads than it gains
+        if agent.obs[0].numel() < 4096:  # a small network loses more to waking threads than it gains
             cleanup.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(1)
         print(f"Run folder: {self.folder}", flush=True)
-        self.bar = cleanup.enter_context(
-            tqdm(total=args.total_timesteps, initial=agent.steps, unit="step", disable=None)
-        )
+        self.bar = tqdm(total=args.total_timesteps, initial=agent.steps, unit="step", disable=None)
+        cleanup.callback(self.bar.close)
         self.saved = time.monotonic()
         self.started, self.logged = self.saved - seconds, (agent.steps, agent.updates, self.saved)
 
@@ -766,9 +762,8 @@ class Run:
 
     def log_training(self) -> None:
         agent, now, (steps, updates, then) = self.agent, time.monotonic(), self.logged
-        row = {
-            name: sum.item() / (agent.updates - updates) for name, sum in agent.sums.items() if agent.updates > updates
-        }
+        count = agent.updates - updates
+        row = {name: total.item() / count for name, total in agent.sums.items() if count}
         finite = all(map(math.isfinite, row.values())) and all(p.isfinite().all() for p in agent.online.parameters())
         advice = "check the rewards and observations, or lower --learning-rate; any earlier checkpoint is kept"
         require(finite, f"the loss or weights are no longer finite at step {agent.steps} ({row}): {advice}")
@@ -777,8 +772,8 @@ class Run:
         self.metrics.flush()
         self.bar.update(agent.steps - steps)
         self.logged = (agent.steps, agent.updates, now)
-        for sum in agent.sums.values():
-            sum.zero_()
+        for total in agent.sums.values():
+            total.zero_()
 
     def log_evaluation(self) -> None:
         video = self.folder / "videos" / f"step-{self.agent.steps}.mp4" if self.args.capture_video else None
@@ -810,13 +805,11 @@ class Run:
         """Restore the agent. Gives the step of the last evaluation, the seconds used and the size of the metrics."""
         agent, path = self.agent, self.folder / "checkpoint.pt"
         if not path.exists():
-            ended = (self.folder / "model.pt").exists()
-            require(
-                not ended, f"{self.folder} has ended with no checkpoint; only --keep-checkpoint runs can be extended"
-            )
+            ended = f"{self.folder} has no checkpoint; a finished run can be extended only after --keep-checkpoint"
+            require(not (self.folder / "model.pt").exists(), ended)
             return 0, 0.0, 0  # killed before its first checkpoint
         vars(agent.replay).clear()  # makes room: the loaded tensors become the replay, with no copy
-        with refusing(f"cannot read {path}", OSError, RuntimeError, EOFError):
+        with refusing(f"cannot read {path}", Exception):
             state = torch.load(path, map_location=agent.obs.device, weights_only=True)
         vars(agent.replay).update(state["replay"])
         agent.online.load_state_dict(state["online"])
@@ -916,7 +909,7 @@ def resolve_flags(args: Args) -> None:
             value = vars(args)[field.name] = value[["flat", "image", "atari"].index(family)]
         if getattr(field.type, "__origin__", None) in (int, float):
             kind, low, high = get_args(field.type)
-            allowed = low <= value <= high and abs(value) < 2**63 and value == kind(value)
+            allowed = low <= value <= high and abs(value) < 2**53 and value == kind(value)
             require(allowed, f"{flag(field.name)} must be a finite {kind.__name__} from {low} to {high}, not {value}")
             vars(args)[field.name] = kind(value)
     require(args.adam_eps > 0, "--adam-eps must be above 0")
@@ -926,9 +919,13 @@ def resolve_flags(args: Args) -> None:
             require("rgb_array" in env.metadata["render_modes"], f"--capture-video: {spec.id} cannot render rgb_array")
 
 
-def parse_integer(text: str) -> int:
-    """Reads 1e7 as well as 10_000_000."""
-    return int(float(text)) if not text.isdigit() and float(text).is_integer() else int(text)
+INTEGER = tyro.constructors.PrimitiveConstructorSpec(  # reads 1e7 as well as 10_000_000
+    nargs=1,
+    metavar="INT",
+    instance_from_str=lambda words: int(float(words[0])) if float(words[0]).is_integer() else int(words[0]),
+    is_instance=lambda value: isinstance(value, int),
+    str_from_instance=lambda value: [str(value)],
+)
 
 
 def parse_args(argv: list[str]) -> Args:
@@ -950,14 +947,7 @@ def parse_args(argv: list[str]) -> Args:
         settings = {field.name: config[field.name] for field in fields(Args) if field.name in config}
 
     registry = tyro.constructors.ConstructorRegistry()
-    integer = tyro.constructors.PrimitiveConstructorSpec(
-        1,
-        "INT",
-        lambda texts: parse_integer(texts[0]),
-        lambda value: isinstance(value, int),
-        lambda value: [str(value)],
-    )
-    registry.primitive_rule(lambda info: integer if info.type is int else None)
+    registry.primitive_rule(lambda info: INTEGER if info.type is int else None)
     return tyro.cli(Args, args=words, default=Args(**settings), registry=registry)
 
 

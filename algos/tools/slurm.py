@@ -48,7 +48,12 @@ class Task:
             return
         # SIGUSR2 warns of the time limit. Slurm may send it to the script too, which inherits this and survives it.
         requeue = signal.signal(signal.SIGUSR2, signal.SIG_IGN)
-        process = job.start({"OMP_NUM_THREADS": str(cpus)})
+        try:
+            process = job.start({"OMP_NUM_THREADS": str(cpus)})
+        except ValueError as error:
+            with job.log.open("a", encoding="utf-8") as log:  # where the next sweep looks for the cause
+                print(f"not started: {error}", file=log)
+            raise
         signal.signal(signal.SIGUSR2, requeue)
         with caught_signals("SIGUSR2", "SIGTERM") as signals:
             while process.poll() is None and not signals:
@@ -153,4 +158,4 @@ def submit(jobs: Sequence[Job], resources: Resources, at_once: int | None) -> No
         job.write_record()
         (job.folder / JOB_ID_FILE).write_text(f"{entry.job_id}\n")
     array_id = submitted[0].job_id.partition("_")[0]
-    print(f"Submitted {len(wanted)} runs as job {array_id}. The same command shows their progress.")
+    print(f"Submitted {len(wanted)} run(s) as job {array_id}. The same command shows their progress.")

@@ -377,6 +377,7 @@ def train(args: Args) -> QNetwork:
 def inspect_env(env_id: str) -> tuple[gym.envs.registration.EnvSpec, str]:
     """The environment's registration and its family."""
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    require(env_id.count(":") < 2, f"cannot make --env-id {env_id}; name your own like module:Name-v0")
     if ":" in env_id:
         sys.path.append(os.getcwd())  # where a user's own module is most likely to be
     if env_id.startswith("MinAtar/") and "MinAtar/Breakout-v0" not in gym.registry:

@@ -284,7 +284,7 @@ def find_in_table(masses: Tensor, fractions: Tensor) -> Tensor:
     row = torch.searchsorted(row_ends, points).clamp(max=rows - 1)
     column_ends = masses.index_select(0, row).cumsum(dim=1)  # (B, columns)
     points = (column_ends[:, -1] - (row_ends[row] - points)).clamp(min=1e-300)
-    return row * columns + torch.searchsorted(column_ends, points[:, None])[:, 0].clamp(max=columns - 1)
+    return row * columns + torch.searchsorted(column_ends, points[:, None])[:, 0]
 
 
 class PrioritizedReplay(Replay):
@@ -307,7 +307,8 @@ class PrioritizedReplay(Replay):
     def draw(self, batch_size: int) -> Tensor:
         """One place from each of `batch_size` equal slices of the total mass."""
         slices = torch.arange(batch_size, dtype=torch.float64, device=self.masses.device)
-        return find_in_table(self.masses.view(self.side, -1), (slices + torch.rand_like(slices)) / batch_size)
+        places = find_in_table(self.masses.view(self.side, -1), (slices + torch.rand_like(slices)) / batch_size)
+        return places.clamp(max=self.size - 1)  # a NaN must reach the check on the loss, not crash a lookup
 
     def weights(self, places: Tensor, beta: Tensor) -> Tensor:
         """Importance weights, scaled so that the batch's largest is 1."""
@@ -430,6 +431,7 @@ def train(args: Args) -> QNetwork:
 def inspect_env(env_id: str) -> tuple[gym.envs.registration.EnvSpec, str]:
     """The environment's registration and its family."""
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+    require(env_id.count(":") < 2, f"cannot make --env-id {env_id}; name your own like module:Name-v0")
     if ":" in env_id:
         sys.path.append(os.getcwd())  # where a user's own module is most likely to be
     if env_id.startswith("MinAtar/") and "MinAtar/Breakout-v0" not in gym.registry:

@@ -1,0 +1,132 @@
+import itertools
+import math
+
+import numpy as np
+import pytest
+import torch
+from helpers import Player, everything, quick, records
+from hypothesis import given
+from hypothesis import strategies as st
+from test_losses import cases
+from tiny_envs import Scripted, register
+
+from algos import dqn, rainbow
+
+
+def played(algo, rounds, n_step=1, **script):
+    settings = {"n_step": n_step} if algo is rainbow else {}
+    return Player(algo, env_id=register(Scripted, **script), num_envs=1, **settings).play(rounds)
+
+
+@pytest.mark.parametrize(("terminated", "truncated", "target"), [(True, False, 1), (False, True, 6), (True, True, 1)])
+def test_only_termination_cuts_the_bootstrap(algo, terminated, truncated, target):
+    batch = everything(played(algo, 1, rewards=[1], terminated=terminated, truncated=truncated).agent.replay)
+    assert dqn.td_target(torch.tensor([[10.0, 2]]), batch.rewards, batch.discounts) == target
+
+
+def test_episodes_do_not_run_together(algo):
+    """The scripted environment also reuses its array, so this shows that observations are copied."""
+    agent = played(algo, 8, terminated=False, truncated=True).agent
+    assert records(agent.replay) == [(start, 1, start + 1, 0.5) for start in [0, 1, 2, 10, 11, 12]]
+    assert agent.steps == 6
+
+
+def test_n_step_keeps_the_tail_of_an_episode():
+    replay = played(rainbow, 5, n_step=3, rewards=[1, 2, 4]).agent.replay
+    assert records(replay) == [(0, 3, 3, 0), (1, 4, 3, 0), (2, 4, 3, 0)]
+
+
+def test_n_step_stops_at_a_time_limit():
+    player = played(rainbow, 5, n_step=3, rewards=[1, 2, 4], terminated=False, truncated=True, later_reward=100)
+    assert records(player.agent.replay) == [(0, 3, 3, 0.125), (1, 4, 3, 0.25), (2, 4, 3, 0.5)]
+
+
+def test_episodes_shorter_than_n():
+    player = played(rainbow, 31, n_step=3, rewards=[1, 1])
+    taken = [step.actions[0] for step in player.history if step.ages[0]]
+    assert everything(player.agent.replay).actions.tolist() == taken[:20]
+
+
+def test_environments_do_not_mix():
+    pay = itertools.cycle([1, 100])
+    player = Player(rainbow, env_id=register(lambda: Scripted([next(pay)] * 50)), n_step=3).play(20)
+    assert set(everything(player.agent.replay).rewards.tolist()) == {1.75, 175}
+
+
+@cases("n_step_bootstrapped_returns")
+def test_n_step_against_rlax(inputs, expected):
+    args = quick(rainbow, num_envs=1, n_step=inputs["n"])
+    replay, age = rainbow.Replay(args, (1,), torch.float32, torch.device("cpu")), 0
+
+    def add(value, reward, terminated, age):
+        replay.add(rainbow.Step(*(np.array([x]) for x in ([value], 0, reward, not terminated, age, False, 0))))
+
+    add(0, 0, False, 0)
+    for step in zip(*(inputs[key].tolist() for key in ["value_next", "reward", "terminated"]), strict=True):
+        age += 1
+        add(*step, age)
+        if step[2]:
+            add(0, 0, False, age := 0)
+    for _ in range(inputs["n"]):  # resets, which make the end of the array a truncation
+        add(0, 0, False, 0)
+    batch = everything(replay, inputs["gamma"])
+    torch.testing.assert_close(batch.rewards, expected["reward_sum"])
+    torch.testing.assert_close(batch.discounts, expected["bootstrap_discount"])
+    torch.testing.assert_close(batch.rewards + batch.discounts * batch.next_obs[:, 0], expected["n_step_return"])
+
+
+def random_column(rng, rows, frames, stack):
+    """One environment's rows as plain dictionaries. Endings include lost lives, and the cut of a restart."""
+    column = []
+    for _ in range(rows):
+        fresh = not column or column[-1]["done"] or rng.random() < 0.05
+        done = not fresh and rng.random() < 0.25
+        column.append({
+            "obs": [*([0] * stack if fresh else column[-1]["obs"])[1:], next(frames)],
+            "actions": rng.integers(9),
+            "rewards": rng.integers(-4, 5),
+            "continues": rng.random() > (0.5 if done else 0.1),
+            "ages": 0 if fresh else column[-1]["ages"] + 1,
+            "done": done,
+            "scores": 0,
+        })  # fmt: skip
+    return column
+
+
+def true_record(column, row, n):
+    total, discount, last = 0, 1, None
+    for last in itertools.takewhile(lambda step: step["ages"], column[row : row + n]):
+        total, discount = total + discount * last["rewards"], discount * 0.5 * last["continues"]
+    return column[row - 1]["obs"], column[row]["actions"], total, discount, last["obs"]
+
+
+@given(st.integers(1, 3), st.integers(1, 12), st.sampled_from([1, 4]), st.integers(1, 4), st.integers(0, 2**32))
+def test_replay_matches_a_plain_list(algo, width, capacity, stack, n, seed):
+    n, rng, frames = n if algo is rainbow else 1, np.random.default_rng(seed), itertools.count(1)
+    settings = {"env_id": "ALE/Pong-v5" if stack == 4 else "CartPole-v1"} | ({"n_step": n} if algo is rainbow else {})
+    args = quick(algo, num_envs=width, buffer_size=capacity, **settings)
+    replay = getattr(algo, "PrioritizedReplay", algo.Replay)(args, (stack,), torch.int64, torch.device("cpu"))
+    columns = [random_column(rng, 25, frames, stack) for _ in range(width)]
+    torch.manual_seed(seed)
+    for now in range(25):
+        replay.add(algo.Step(*(np.array([column[now][key] for column in columns]) for key in algo.Step._fields)))
+        kept = range(max(now - n + 2, 0))[-math.ceil(capacity / width) :]
+        truth = [true_record(column, row, n) for row in kept for column in columns if column[row]["ages"]]
+        assert len(replay) == len(truth)
+        if truth:
+            assert list(zip(*(part.tolist() for part in everything(replay)), strict=True)) == truth
+            drawn = set(replay.draw(400).tolist())
+            assert drawn == {place % replay.size for place in range(replay.first, replay.end)}
+
+
+def test_draws_are_uniform_over_transitions():
+    replay = played(dqn, 200, rewards=[1, 1]).agent.replay
+    counts = replay.draw(200_000).bincount()
+    assert (counts[counts > 0] * len(replay) / 200_000).tolist() == pytest.approx([1] * len(replay), abs=0.1)
+
+
+def test_a_million_atari_steps_take_7_gb(algo, monkeypatch):
+    monkeypatch.setattr(algo, "require_memory", lambda *_: None)
+    kind = getattr(algo, "PrioritizedReplay", algo.Replay)
+    replay = kind(algo.Args(env_id="ALE/Pong-v5"), (4, 84, 84), torch.uint8, torch.device("meta"))
+    assert 7.05e9 < sum(value.nbytes for value in vars(replay).values() if torch.is_tensor(value)) < 7.15e9

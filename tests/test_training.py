@@ -1,0 +1,161 @@
+import dataclasses
+
+import pytest
+import torch
+from helpers import Player, column, quick, rows, train, weights, words
+from tiny_envs import Chain, Scripted, register
+
+from algos import c51, dqn, qrdqn, rainbow
+
+ALL_OFF = {"distributional": False, "double": False, "dueling": False, "prioritized": False, "noisy": False}
+ALL_OFF |= {"n_step": 1}
+
+# Random play in a tiny environment, for long enough to fit its values.
+FIT = {"total_timesteps": 3000, "num_envs": 8, "batch_size": 64, "buffer_size": 9000, "learning_rate": 0.02}
+FIT |= {"end_e": 1, "train_frequency": 8, "target_network_frequency": 100, "log_frequency": 1000}
+
+
+def action_values(network):
+    outputs = network(torch.eye(2))
+    if outputs.dim() == 2:
+        return outputs
+    return network.mean(outputs) if hasattr(network, "mean") else outputs.mean(dim=-1)
+
+
+@pytest.mark.parametrize(("terminates", "expected"), [(True, [0.5, 1.5, 0, 1]), (False, [1, 2, 1, 2])])
+def test_learns_known_values(algo, terminates, expected, tmp_path):
+    """Both episodes last two steps; only the one cut by a time limit bootstraps past its end."""
+    settings = {"v_min": -1, "v_max": 3, "n_atoms": 9} if algo in (c51, rainbow) else {}
+    settings |= {"n_step": 1, "noisy": False} if algo is rainbow else {}
+    network = train(algo, tmp_path, env_id=register(Chain, 2, terminates=terminates), gamma=0.5, **FIT, **settings)
+    assert action_values(network).flatten().tolist() == pytest.approx(expected, abs=0.05)
+    assert rows(tmp_path)[-1]["eval/start_value"] == pytest.approx(expected[1], abs=0.05)
+    assert rows(tmp_path)[-1]["eval/discounted_return"] == 1.5
+
+
+@pytest.mark.parametrize(("terminated", "expected"), [(True, 1.75), (False, 2)])
+def test_whole_rainbow_learns_known_values(terminated, expected, tmp_path):
+    class Timed(Scripted):  # shows the time, but the state at the limit is the first one again
+        def step(self, action):
+            obs, *rest = super().step(action)
+            return obs % 10 % 3, *rest
+
+        def reset(self, **options):
+            return super().reset(**options)[0] % 10, {}
+
+    env_id = register(Timed, terminated=terminated, truncated=True)
+    train(rainbow, tmp_path, env_id=env_id, gamma=0.5, v_min=-1, v_max=3, n_atoms=17, **FIT)
+    assert rows(tmp_path)[-1]["eval/start_value"] == pytest.approx(expected, abs=0.05)
+
+
+GAMBLE = FIT | {"env_id": "tiny_envs:Gamble-v0", "gamma": 0.5, "total_timesteps": 6000}
+
+
+def test_c51_learns_the_distribution(tmp_path):
+    network = train(c51, tmp_path, **GAMBLE, v_min=-2, v_max=4, n_atoms=7)
+    before, choice = network(torch.eye(2)).softmax(dim=-1)
+    assert choice[0].tolist() == pytest.approx([0, 0, 0, 1, 0, 0, 0], abs=0.04)
+    assert choice[1].tolist() == pytest.approx([0.25, 0, 0, 0, 0, 0, 0.75], abs=0.04)
+    assert before[0].tolist() == pytest.approx([0, 0.25, 0, 0, 0.75, 0, 0], abs=0.04)
+
+
+@pytest.mark.parametrize(("alpha", "action", "bootstrapped"), [(1, 1, [-1, -1] + [2] * 6), (0.25, 0, [0.5] * 8)])
+def test_qrdqn_learns_the_distribution_and_cvar_plays_safe(alpha, action, bootstrapped, tmp_path):
+    network = train(qrdqn, tmp_path, **GAMBLE, n_quantiles=8, kappa=0, cvar_alpha=alpha)
+    before, choice = network(torch.eye(2))
+    assert choice[0].tolist() == pytest.approx([1] * 8, abs=0.1)
+    assert choice[1].tolist() == pytest.approx([-2, -2] + [4] * 6, abs=0.1)
+    assert before[0].tolist() == pytest.approx(bootstrapped, abs=0.1)
+    assert network.greedy(torch.eye(2))[1][1] == action
+    scores = [qrdqn.evaluate_folder(qrdqn.parse_args(words(evaluate=tmp_path, cvar_alpha=a, eval_episodes=200)))
+              for a in (0.25, 1)]  # fmt: skip
+    assert scores[0]["eval/episodic_return"] == 1 and scores[1]["eval/episodic_return"] > 2
+
+
+@pytest.mark.parametrize("algo", [c51, rainbow])
+def test_a_narrow_support_is_reported(algo, tmp_path):
+    assert algo.Args().v_max >= 100
+    with pytest.warns(UserWarning, match="widen --v-min and --v-max"):
+        train(algo, tmp_path, v_min=-1, v_max=1)
+    assert min(column(tmp_path, "losses/clipped_mass")) > 0.05
+
+
+@pytest.mark.parametrize("huber", [False, True])
+def test_rainbow_with_every_part_off_is_dqn(huber, tmp_path):
+    shared = dataclasses.asdict(quick(dqn, huber=huber))
+    stepped = []
+    for algo, settings in [(dqn, shared), (rainbow, shared | ALL_OFF)]:
+        agent = Player(algo, **settings).play(20).agent
+        agent.update()
+        trained = train(algo, tmp_path / algo.SCRIPT.stem, **{k: v for k, v in settings.items() if k != "run_dir"})
+        stepped.append((weights(agent.online), weights(trained)))
+    torch.testing.assert_close(*stepped, atol=0, rtol=0)
+
+
+def test_an_update_leaves_the_target_alone(algo):
+    agent = Player(algo).play(20).agent
+    before = weights(agent.target)
+    agent.update()
+    assert torch.equal(weights(agent.target), before) and not torch.equal(weights(agent.online), before)
+    assert all(parameter.grad is None for parameter in agent.target.parameters())
+
+
+@pytest.mark.parametrize("num_envs", [1, 3, 8])
+def test_updates_and_copies_follow_the_steps(algo, num_envs):
+    player = Player(algo, num_envs=num_envs, total_timesteps=1100, train_frequency=10, target_network_frequency=501)
+    agent, events = player.agent, []
+    agent.update, agent.target.load_state_dict = lambda: events.append("u"), lambda _: events.append("T")
+    while agent.steps < 1100:
+        player.play(1).agent.learn()
+    assert "".join(events) == "u" * 46 + "T" + "u" * 50 + "T" + "u" * 10
+
+
+def test_the_smallest_buffer_and_no_warm_up(algo, tmp_path):
+    train(algo, tmp_path, env_id=register(Scripted, rewards=[1]), buffer_size=1, learning_starts=0, num_envs=1)
+    assert column(tmp_path, "charts/updates")[-1] == 25
+
+
+def test_epsilon_schedule(algo):
+    settings = {"end_e": 0.2} | ({"noisy": False} if algo is rainbow else {})
+    args = quick(algo, **settings)
+    assert [algo.epsilon_at(step, args) for step in (0, 40, 90, 140, 10**9)] == pytest.approx([1, 1, 0.6, 0.2, 0.2])
+    assert [algo.epsilon_at(step, quick(algo, exploration_steps=0, **settings)) for step in (39, 40)] == [1, 0.2]
+
+
+def test_one_seed_gives_one_result(algo, tmp_path):
+    runs = [(weights(train(algo, tmp_path / str(i), seed=seed)), column(tmp_path / str(i), "charts/episodic_length"))
+            for i, seed in enumerate([0, 0, 1])]  # fmt: skip
+    assert torch.equal(runs[0][0], runs[1][0]) and runs[0][1] == runs[1][1]
+    assert not torch.equal(runs[0][0], runs[2][0]) and runs[0][1] != runs[2][1]
+
+
+def test_evaluation_does_not_touch_training(algo, tmp_path):
+    network = train(algo, tmp_path / "with", eval_frequency=50)
+    assert torch.equal(weights(network), weights(train(algo, tmp_path / "without", eval_episodes=0)))
+    assert len(rows(tmp_path / "with", "eval/episodic_return")) == 4
+    assert not rows(tmp_path / "without", "eval/episodic_return")
+    assert algo.evaluate(network, quick(algo)) == algo.evaluate(network, quick(algo))
+    one, two = (algo.evaluate(network, quick(algo, eval_episodes=n))["eval/start_value"] for n in (1, 2))
+    assert one != two  # so the episodes differ
+
+
+# Flags that do not shape learning have their own tests.
+ELSEWHERE = "run_dir resume evaluate track wandb_project_name wandb_entity capture_video checkpoint_seconds "
+ELSEWHERE += "keep_checkpoint device cuda_graphs compile family small_encoder"
+OTHER = {"env_id": "MountainCar-v0", "precision": "bfloat16", "max_episode_steps": 5, "max_grad_norm": 1e-4}
+OTHER |= {"eval_frequency": 30, "eval_e": 1, "adam_eps": 0.1, "buffer_size": 8, "end_e": 1, "start_e": 0}
+NEEDS = {"start_e": {"noisy": False}, "end_e": {"noisy": False}, "exploration_steps": {"noisy": False}}
+NEEDS |= {"huber": {"distributional": False}}
+
+
+def test_every_flag_changes_something(algo, tmp_path):
+    def outcome(name, **settings):
+        network = train(algo, tmp_path / name, **{"total_timesteps": 120, "exploration_steps": 60} | settings)
+        logged = [row | {"seconds": 0, "charts/SPS": 0} for row in rows(tmp_path / name)]
+        return weights(network).sum().item(), logged
+
+    base, defaults = outcome("base"), dataclasses.asdict(quick(algo, total_timesteps=120, exploration_steps=60))
+    for name in sorted(defaults.keys() - set(ELSEWHERE.split())):
+        value, needs = defaults[name], NEEDS.get(name, {}) if algo is rainbow else {}
+        other = OTHER[name] if name in OTHER else not value if isinstance(value, bool) else type(value)(value / 2)
+        assert outcome(name, **needs, **{name: other}) != (outcome(name + "-base", **needs) if needs else base), name

@@ -353,7 +353,13 @@ def test_slurm_gets_the_resources_and_no_job_twice(cluster, capsys):
 
 @pytest.mark.parametrize(
     ("extra", "message"),
-    [("--minutes 3", "no time is left"), ("--cpus 0", "above 0"), ("--out 5%j", "misread"), ("--sbatch =x", "such as")],
+    [
+        ("--minutes 3", "no time is left"),
+        ("--cpus 0", "above 0"),
+        ("--out 5%j", "misread"),
+        ("--sbatch =x", "such as"),
+        ("--partition 'a\nb'", "not a partition"),
+    ],
 )
 def test_bad_slurm_input_is_refused(cluster, extra, message):
     with pytest.raises(SystemExit, match=message):

@@ -87,6 +87,8 @@ def parameters(jobs: Sequence[Job], resources: Resources, at_once: int | None) -
         )
     if resources.minutes * 60 <= resources.warning_seconds + 60:  # Slurm may send the warning a minute early
         raise ValueError("--minutes must exceed --warning-seconds by more than a minute, or no time is left to train")
+    if not (resources.partition or "").isprintable():  # a line break would end sbatch's comment line
+        raise ValueError(f"{resources.partition!r} is not a partition's name")
     options: dict[str, str | bool] = {"requeue": True}
     for option in resources.sbatch:
         key, equals, value = option.partition("=")

@@ -202,7 +202,7 @@ def sweep(args: Args, script_flags: Sequence[str]) -> int:
     args.out.mkdir(parents=True, exist_ok=True)
     jobs = [job for job in grid if not run_folder.is_finished(job.folder)]
     resumed = sum(run_folder.is_started(job.folder) for job in jobs)
-    print(f"{len(grid)} runs: {len(grid) - len(jobs)} finished, {resumed} to resume, {len(jobs) - resumed} new")
+    print(f"{len(grid)} run(s): {len(grid) - len(jobs)} finished, {resumed} to resume, {len(jobs) - resumed} new")
     if not jobs:
         return 0
     if args.slurm:

@@ -31,7 +31,7 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, fields
 from importlib.metadata import version
 from pathlib import Path
@@ -674,14 +674,21 @@ class Run:
         self.saved = time.monotonic()
         self.started, self.logged = self.saved - seconds, (agent.steps, agent.updates, self.saved)
 
-    def start_wandb(self, run_id: str | None) -> Any:
+    @contextmanager
+    def start_wandb(self, run_id: str | None) -> Iterator[Any]:
         import wandb  # only here, as it takes half a second
 
         project, entity, name = self.args.wandb_project_name, self.args.wandb_entity, self.folder.name
         with refusing("--track failed; try `wandb login`, or WANDB_MODE=offline", wandb.Error):
             run = wandb.init(entity, project, self.folder, id=run_id, name=name, config=self.config, resume="allow")
         run.define_metric("*", step_metric="global_step")  # wandb's own step cannot go back to a checkpoint
-        return run
+        exit_code = 1
+        try:
+            yield run
+            exit_code = 0
+        finally:
+            with suppress(ConnectionError):
+                run.finish(exit_code)
 
     def write_config(self, finished: bool) -> None:
         with atomically(self.folder / "config.json") as file:
@@ -691,7 +698,8 @@ class Run:
         row = {"global_step": self.agent.steps, "seconds": round(time.monotonic() - self.started, 3), **metrics}
         self.metrics.write(json.dumps(row) + "\n")
         if self.wandb:
-            self.wandb.log(row)
+            with suppress(ConnectionError):  # a scheduler's SIGTERM ends wandb's process too; we must still save
+                self.wandb.log(row)
 
     def report(self, step: Step) -> None:
         args, steps = self.args, self.agent.steps

@@ -9,6 +9,7 @@ import sys
 import time
 
 import imageio_ffmpeg
+import psutil
 import pytest
 import torch
 from helpers import QUICK, ROOT, SCRIPTS, column, config, everything, quick, resume, rows, train, weights, words
@@ -139,14 +140,18 @@ def assert_whole(folder, total):
     assert config(folder)["finished"] and not list(folder.glob("checkpoint*"))
 
 
+def wait_for_an_update(folder, alive):
+    while not (folder / "metrics.jsonl").exists() or b"td_loss" not in (folder / "metrics.jsonl").read_bytes():
+        assert alive()
+        time.sleep(0.01)
+
+
 def test_sigterm_checkpoints(algo, tmp_path):
     argv = words(**QUICK | {"run_dir": tmp_path, "total_timesteps": 10**6})
     process = PROCESSES.Process(target=run_script, args=(algo.__name__, argv))
     process.start()
     try:
-        while not (tmp_path / "metrics.jsonl").exists() or b"td_loss" not in (tmp_path / "metrics.jsonl").read_bytes():
-            assert process.is_alive()
-            time.sleep(0.01)
+        wait_for_an_update(tmp_path, process.is_alive)
         with pytest.raises(algo.Refusal, match="another run"):
             resume(algo, tmp_path)
     finally:
@@ -231,3 +236,17 @@ def test_format_1_folders_still_open(name, tmp_path):
     resume(algo, folder, total_timesteps=280, keep_checkpoint=False)
     assert rows(folder)[: len(before)] == before
     assert_whole(folder, 280)
+
+
+def test_losing_wandb_to_the_same_signal_does_not_lose_the_checkpoint(tmp_path):
+    command = [sys.executable, dqn.SCRIPT, *words(**QUICK | {"run_dir": tmp_path, "total_timesteps": 10**6}), "--track"]
+    process = psutil.Popen(command)
+    try:
+        wait_for_an_update(tmp_path, lambda: process.poll() is None)
+        children = process.children(recursive=True)
+        for child in children:  # as Slurm does
+            child.terminate()
+        psutil.wait_procs(children, timeout=0.5)
+    finally:
+        process.terminate()
+    assert children and process.wait() == 143 and (tmp_path / "checkpoint.pt").exists()

@@ -1,4 +1,4 @@
-"""Each claim of docs/experiments.md, on the first of its seeds and a shorter run."""
+"""The effects that docs/experiments.md shows, on the first of its seeds and a shorter run."""
 
 import numpy as np
 import pytest

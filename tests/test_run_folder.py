@@ -238,7 +238,8 @@ def test_format_1_folders_still_open(name, tmp_path):
     assert_whole(folder, 280)
 
 
-def test_losing_wandb_to_the_same_signal_does_not_lose_the_checkpoint(tmp_path):
+def test_losing_wandb_to_the_same_signal_does_not_lose_the_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.delenv("WANDB_SERVICE", raising=False)  # left by other tests; the script must start its own
     command = [sys.executable, dqn.SCRIPT, *words(**QUICK | {"run_dir": tmp_path, "total_timesteps": 10**6}), "--track"]
     process = psutil.Popen(command)
     try:

@@ -19,6 +19,7 @@ The fix: two streams, one for the state's value V and one for each action's adva
 import argparse
 import copy
 import functools
+import gc
 import importlib
 import json
 import math
@@ -29,6 +30,7 @@ import sys
 import threading
 import time
 import uuid
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -304,13 +306,13 @@ class Agent:
 
         # A captured function replays the same kernels on the same memory, so whatever changes must be a tensor.
         self.obs = torch.zeros(args.num_envs, *envs.shape, dtype=envs.dtype, device=device)
-        rate, cuda = torch.tensor(args.learning_rate, device=device), device.type == "cuda"
+        rate, graphs = torch.tensor(args.learning_rate, device=device), args.cuda_graphs and device.type == "cuda"
         self.optimizer = torch.optim.Adam(
-            self.online.parameters(), rate, eps=args.adam_eps, fused=True, capturable=cuda
+            self.online.parameters(), rate, eps=args.adam_eps, fused=True, capturable=graphs
         )
         self.loss = torch.compile(self._loss) if args.compile else self._loss
-        self.greedy = captured(self._greedy) if cuda and args.cuda_graphs else self._greedy
-        self.update = captured(self._update) if cuda and args.cuda_graphs else self._update
+        self.greedy = captured(self._greedy) if graphs else self._greedy
+        self.update = captured(self._update) if graphs else self._update
 
     @torch.no_grad()
     def _greedy(self) -> Tensor:
@@ -353,12 +355,16 @@ class Agent:
         self.replay.add(step)
         self.steps = min(self.steps + int(np.count_nonzero(step.ages)), self.args.total_timesteps)
 
+    def close(self) -> None:
+        del self.loss, self.greedy, self.update  # they refer back to the agent, and would keep its replay alive
+
 
 def train(args: Args) -> QNetwork:
     with ExitStack() as cleanup:
         envs = cleanup.enter_context(closing(Environments(args, args.num_envs)))
+        cleanup.enter_context(cpu_threads(envs))
         torch.manual_seed(args.seed)
-        agent = Agent(args, envs)
+        agent = cleanup.enter_context(closing(Agent(args, envs)))
         run = Run(agent, cleanup)  # with --resume, this loads the checkpoint into the agent
         rng = np.random.default_rng([args.seed, agent.steps])
         torch.manual_seed(rng.integers(2**62))
@@ -375,6 +381,8 @@ def train(args: Args) -> QNetwork:
         run.finish()
     return agent.online.eval()
 
+
+# The algorithm ends here. The rest is plumbing.
 
 # ---- Plumbing: environments ----
 
@@ -576,6 +584,17 @@ def prepare_device(args: Args) -> torch.device:
     return device
 
 
+@contextmanager
+def cpu_threads(envs: Environments) -> Iterator[None]:
+    """A small network loses more to waking threads than it gains from them."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1 if math.prod(envs.shape) < 4096 else threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 def uses_bfloat16(args: Args) -> bool:
     if args.precision != "auto":
         return args.precision == "bfloat16"
@@ -590,10 +609,12 @@ def make_network(args: Args, envs: Environments, device: torch.device) -> QNetwo
 
 def upload(tensor: Tensor, array: np.ndarray) -> None:
     """Copy an array into a tensor, without waiting for a GPU to finish its queued work."""
-    tensor.copy_(torch.from_numpy(array), non_blocking=True)
+    source = torch.from_numpy(array)
+    tensor.copy_(source.to(tensor.dtype).contiguous().pin_memory() if tensor.is_cuda else source, non_blocking=True)
 
 
 def require_memory(slots: int, frame_bytes: int, device: torch.device) -> None:
+    torch.cuda.empty_cache()  # what an earlier run in this process has let go
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
     slot_bytes = frame_bytes + 48
     sizes = f"the replay needs {slots * slot_bytes / 1e9:.1f} GB, and {device} has {free / 1e9:.1f} GB free"
@@ -603,6 +624,7 @@ def require_memory(slots: int, frame_bytes: int, device: torch.device) -> None:
 def captured(function: Callable[[], Any]) -> Callable[[], Any]:
     """Run a function three times, record its kernels as a CUDA graph, and from then on launch them all at once."""
     graph, side, calls, result = torch.cuda.CUDAGraph(), torch.cuda.Stream(), 0, None
+    warnings.filterwarnings("ignore", ".*capturable=True")  # Adam objects to the three calls that are not recorded
 
     def call() -> Any:
         nonlocal calls, result
@@ -614,6 +636,7 @@ def captured(function: Callable[[], Any]) -> Callable[[], Any]:
             torch.cuda.current_stream().wait_stream(side)
             return result
         if calls == 4:
+            gc.collect()  # an old graph freed during the recording would spoil it
             with torch.cuda.graph(graph, stream=side):  # records, and runs nothing
                 result = function()
         graph.replay()
@@ -638,10 +661,12 @@ class Run:
         with refusing(f"cannot take the folder {self.folder}; is another run using it?", OSError):
             self.folder.mkdir(parents=True, exist_ok=True)
             cleanup.enter_context(filelock.FileLock(self.folder / ".lock", blocking=False))
-        self.evaluated, seconds, metrics_bytes, wandb_id = 0, 0.0, 0, None
+        self.evaluated, seconds, metrics_bytes, stored = 0, 0.0, 0, {}
         if args.resume:
-            wandb_id = check_folder(args)["wandb_id"]
+            stored = check_folder(args)
             self.evaluated, seconds, metrics_bytes = self.load()
+            least = agent.steps + 1 if stored["finished"] else agent.steps
+            require(args.total_timesteps >= least, f"already at step {agent.steps}; give a higher --total-timesteps")
         else:
             names = ["config.json", "metrics.jsonl", "model.pt", "checkpoint.pt", SCRIPT.name]
             taken = [name for name in names if (self.folder / name).exists()]
@@ -656,9 +681,11 @@ class Run:
             "atari": atari_settings(args) if args.family == "atari" else None,
         }
         if args.track:
-            self.wandb = cleanup.enter_context(self.start_wandb(wandb_id))
-        self.config["wandb_id"] = self.wandb.id if self.wandb else wandb_id
-        self.write_config(finished=False)
+            self.wandb = cleanup.enter_context(self.start_wandb(stored.get("wandb_id")))
+        self.config["wandb_id"] = self.wandb.id if self.wandb else stored.get("wandb_id")
+        self.write_config(
+            stored | {"wandb_id": self.config["wandb_id"]}
+        )  # a resume's new flags wait for its first save
         source, kept = SCRIPT.read_bytes(), self.folder / SCRIPT.name
         if kept.exists() and kept.read_bytes() != source:  # edited since the run began: keep both
             kept = kept.with_stem(f"{SCRIPT.stem}_from_step_{agent.steps}")
@@ -669,11 +696,7 @@ class Run:
         self.signals: list[int] = []
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
-                previous = signal.signal(number, lambda received, _: self.signals.append(received))
-                cleanup.callback(signal.signal, number, previous)
-        if agent.obs[0].numel() < 4096:  # a small network loses more to waking threads than it gains
-            cleanup.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(1)
+                cleanup.callback(signal.signal, number, signal.signal(number, self.on_signal))
         print(f"Run folder: {self.folder}", flush=True)
         self.bar = tqdm(total=args.total_timesteps, initial=agent.steps, unit="step", disable=None)
         cleanup.callback(self.bar.close)
@@ -696,9 +719,9 @@ class Run:
             with suppress(ConnectionError):
                 run.finish(exit_code)
 
-    def write_config(self, finished: bool) -> None:
+    def write_config(self, changes: dict[str, Any], finished: bool = False) -> None:
         with atomically(self.folder / "config.json") as file:
-            file.write(json.dumps(self.config | {"finished": finished}, indent=2).encode())
+            file.write(json.dumps(self.config | changes | {"finished": finished}, indent=2).encode())
 
     def log(self, metrics: dict[str, Any]) -> None:
         row = {"global_step": self.agent.steps, "seconds": round(time.monotonic() - self.started, 3), **metrics}
@@ -738,14 +761,20 @@ class Run:
             total.zero_()
 
     def log_evaluation(self) -> None:
-        video = self.folder / "videos" / f"step-{self.agent.steps}.mp4" if self.args.capture_video else None
-        if self.args.eval_episodes and (row := evaluate(self.agent.online, self.args, video, lambda: self.signals)):
-            self.log(row)
-            self.evaluated = self.agent.steps
-            self.bar.write(f"Step {self.agent.steps}: evaluation return {row['eval/episodic_return']:.4g}")
-            if self.wandb and video:
-                clip = importlib.import_module("wandb").Video(str(video), format="mp4")
-                self.wandb.log({"global_step": self.agent.steps, "eval/video": clip})
+        args, steps = self.args, self.agent.steps
+        video = self.folder / "videos" / f"step-{steps}.mp4" if args.capture_video else None
+        try:
+            if args.eval_episodes and (row := evaluate(self.agent.online, args, video, lambda: self.signals)):
+                self.log(row)
+                self.evaluated = steps
+                self.bar.write(f"Step {steps}: evaluation return {row['eval/episodic_return']:.4g}")
+                if self.wandb and video:
+                    clip = importlib.import_module("wandb").Video(str(video), format="mp4")
+                    self.wandb.log({"global_step": steps, "eval/video": clip})
+        except Exception:  # must not cost the training so far
+            self.save()
+            self.exit_if_signalled()
+            raise
 
     def save(self, checkpoint: bool = True) -> None:
         agent = self.agent
@@ -761,6 +790,7 @@ class Run:
                 torch.save(state, file)
         with atomically(self.folder / "model.pt") as file:
             torch.save({name: weights.cpu() for name, weights in agent.online.state_dict().items()}, file)
+        self.write_config({})
         self.saved = time.monotonic()
 
     def load(self) -> tuple[int, float, int]:
@@ -771,6 +801,7 @@ class Run:
             require(not (self.folder / "model.pt").exists(), ended)
             return 0, 0.0, 0  # killed before its first checkpoint
         vars(agent.replay).clear()  # makes room: the loaded tensors become the replay, with no copy
+        torch.cuda.empty_cache()
         with refusing(f"cannot read {path}", Exception):
             state = torch.load(path, map_location=agent.obs.device, weights_only=True)
         vars(agent.replay).update(state["replay"])
@@ -778,9 +809,12 @@ class Run:
         agent.target.load_state_dict(state["target"])
         agent.optimizer.load_state_dict(agent.optimizer.state_dict() | {"state": state["optimizer"]["state"]})
         agent.steps, agent.learned, agent.updates = state["counters"]
-        left = self.args.total_timesteps - agent.steps - check_folder(self.args)["finished"]
-        require(left >= 0, f"{self.folder} is already at step {agent.steps}; give a higher --total-timesteps")
         return state["run"]  # type: ignore[no-any-return]
+
+    def on_signal(self, number: int, _: object) -> None:
+        if number == signal.SIGINT and number in self.signals:  # a second Ctrl-C will not wait
+            raise KeyboardInterrupt
+        self.signals.append(number)
 
     def exit_if_signalled(self) -> None:
         if self.signals:
@@ -793,7 +827,7 @@ class Run:
             self.log_evaluation()
         self.save(checkpoint=self.args.keep_checkpoint or bool(self.signals))
         self.exit_if_signalled()
-        self.write_config(finished=True)
+        self.write_config({}, finished=True)
         (self.folder / "checkpoint.pt.partial").unlink(missing_ok=True)
         if not self.args.keep_checkpoint:
             (self.folder / "checkpoint.pt").unlink(missing_ok=True)
@@ -803,11 +837,13 @@ class Run:
 def atomically(path: Path) -> Iterator[Any]:
     """Write a file so that a crash leaves the old one or the new one, never a part."""
     partial = path.with_name(path.name + ".partial")
-    with open(partial, "wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    with refusing(f"cannot write {path}; is the disk full?", OSError, RuntimeError), ExitStack() as cleanup:
+        cleanup.callback(partial.unlink, missing_ok=True)
+        with open(partial, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
 
 
 def unique_suffix() -> str:
@@ -877,8 +913,11 @@ def resolve_flags(args: Args) -> None:
     require(args.adam_eps > 0, "--adam-eps must be above 0")
     require(args.eval_episodes or not args.capture_video, "--capture-video films evaluations: set --eval-episodes")
     if args.capture_video and family != "atari":
-        with gym.make(spec.id) as env:
-            require("rgb_array" in env.metadata["render_modes"], f"--capture-video: {spec.id} cannot render rgb_array")
+        with refusing(f"--capture-video: {spec.id} cannot render rgb_array", Exception):
+            env = gym.make(spec.id, render_mode="rgb_array")
+            env.reset()
+            require(isinstance(env.render(), np.ndarray), "it gave no picture")
+            env.close()
 
 
 INTEGER = tyro.constructors.PrimitiveConstructorSpec(  # reads 1e7 as well as 10_000_000

@@ -21,6 +21,7 @@ a reward back n steps in one update, and noisy layers, whose learned noise explo
 import argparse
 import copy
 import functools
+import gc
 import importlib
 import json
 import math
@@ -128,6 +129,8 @@ class Args:
     def __post_init__(self) -> None:
         resolve_flags(self)
         require(self.v_min < self.v_max, "--v-min must be below --v-max")
+        require(not (self.huber and self.distributional), "--huber needs --no-distributional")
+        require(not self.small_encoder or self.family == "atari", "--small-encoder is for Atari")
 
 
 # Flags that a saved network depends on, and a saved replay.
@@ -192,7 +195,7 @@ class QNetwork(nn.Module):
         linear = functools.partial(NoisyLinear, scale=args.noise_scale) if args.noisy else nn.Linear
         self.n_outputs = args.n_atoms if args.distributional else 1  # per action: logits, or just Q
         self.hidden = linear(features, args.hidden_size * (2 if args.dueling else 1))  # half for each stream
-        self.output = linear(args.hidden_size, n_actions * self.n_outputs)
+        self.output = linear(args.hidden_size, n_actions * self.n_outputs)  # with dueling, the advantages
         self.value = linear(args.hidden_size, self.n_outputs) if args.dueling else None
         self.atoms = nn.Buffer(torch.linspace(args.v_min, args.v_max, args.n_atoms), persistent=False)
 
@@ -203,13 +206,13 @@ class QNetwork(nn.Module):
         logits: Tensor = self.output(streams[0]).view(len(obs), -1, self.n_outputs)  # (B, A, N)
         return logits if self.value is None else dueling(self.value(streams[1])[:, None], logits)
 
-    def mean(self, logits: Tensor) -> Tensor:
+    def expectation(self, logits: Tensor) -> Tensor:
         """The expected return: (..., N) to (...)."""
         return logits[..., 0] if self.n_outputs == 1 else (logits.softmax(dim=-1) * self.atoms).sum(dim=-1)
 
     def greedy(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         """The value of the best action, and that action."""
-        values, actions = self.mean(self(obs)).max(dim=1)
+        values, actions = self.expectation(self(obs)).max(dim=1)
         return values, actions
 
 
@@ -240,7 +243,9 @@ def project(probs: Tensor, atoms: Tensor, rewards: Tensor, discounts: Tensor) ->
     position = landing.clamp(0, top)
     below = position.long().clamp(0, top - 1)  # never the top atom, so an exact hit keeps its mass too
     upper_mass = probs * (position - below)
-    projected = torch.zeros_like(probs).scatter_add(1, below, probs - upper_mass).scatter_add(1, below + 1, upper_mass)
+    projected = torch.zeros_like(probs)
+    projected.scatter_add_(1, below, probs - upper_mass)
+    projected.scatter_add_(1, below + 1, upper_mass)
     return projected, (probs * ((landing - position).abs() > 1e-3)).sum(dim=1)
 
 
@@ -257,13 +262,13 @@ def compute_loss(online: QNetwork, target: QNetwork, batch: Batch, args: Args) -
     with torch.no_grad():
         next_logits = target(batch.next_obs)
         selector = online(batch.next_obs) if args.double else next_logits
-        next_logits = take(next_logits, target.mean(selector).argmax(dim=1))  # (B, N)
+        next_logits = take(next_logits, target.expectation(selector).argmax(dim=1))  # (B, N)
     logits = take(online(batch.obs), batch.actions)
     if not args.distributional:
-        q, targets = online.mean(logits), batch.rewards + batch.discounts * target.mean(next_logits)
+        q, targets = online.expectation(logits), batch.rewards + batch.discounts * target.expectation(next_logits)
         return td_loss(q, targets, args.huber), {"losses/q_values": q, "losses/priority": (targets - q).abs()}
     targets, clipped = project(next_logits.softmax(dim=1), target.atoms, batch.rewards, batch.discounts)
-    losses, q = cross_entropy(logits, targets), online.mean(logits.detach())
+    losses, q = cross_entropy(logits, targets), online.expectation(logits.detach())
     return losses, {"losses/q_values": q, "losses/priority": losses, "losses/clipped_mass": clipped}
 
 
@@ -337,12 +342,15 @@ class Replay:
         """The transitions at these places in the queue."""
         slots = self.queue[places]
         obs = self.observations((slots - self.width) % self.size)
+        # Follow each transition n steps on. With n = 3 and a time limit after two steps, `inside` is (1, 1, 0),
+        # `before` is (1, γ, γ²) and `after` is (γ, γ², γ²): the sum is r₀ + γ r₁, and the bootstrap counts γ².
         path = (slots[:, None] + self.ahead * self.width) % self.size  # (B, n)
-        inside = self.ages[path] == self.ages[slots, None] + self.ahead  # false from the next reset on
-        discounts = torch.where(inside, gamma * self.continues[path], 1).cumprod(dim=1)
-        rewards = (self.rewards[path] * inside * F.pad(discounts[:, :-1], (1, 0), value=1)).sum(dim=1)
+        inside = self.ages[path] == self.ages[slots, None] + self.ahead  # still the same episode
+        after = torch.where(inside, gamma * self.continues[path], 1).cumprod(dim=1)  # the discount after each step
+        before = F.pad(after[:, :-1], (1, 0), value=1)
+        rewards = (inside * before * self.rewards[path]).sum(dim=1)
         last = take(path, inside.sum(dim=1) - 1)
-        return Batch(obs, self.actions[slots], rewards, discounts[:, -1], self.observations(last))
+        return Batch(obs, self.actions[slots], rewards, after[:, -1], self.observations(last))
 
     def draw(self, batch_size: int) -> Tensor:
         """Places in the queue, uniformly at random."""
@@ -356,12 +364,14 @@ def find_in_table(masses: Tensor, fractions: Tensor) -> Tensor:
     This is a sum tree of two levels: find the row by the sums of the rows, then the column inside that row.
     """
     rows, columns = masses.shape
+    tiny = torch.finfo(masses.dtype).tiny  # a point at exactly 0 could find an entry with no mass
     row_ends = masses.sum(dim=1).cumsum(dim=0)
-    points = (fractions.clamp(max=1) * row_ends[-1]).clamp(min=1e-300)  # above 0, so that no empty entry is found
+    points = (fractions.clamp(max=1) * row_ends[-1]).clamp(min=tiny)
     row = torch.searchsorted(row_ends, points).clamp(max=rows - 1)
+    to_row_end = row_ends[row] - points
     column_ends = masses.index_select(0, row).cumsum(dim=1)  # (B, columns)
-    points = (column_ends[:, -1] - (row_ends[row] - points)).clamp(min=1e-300)
-    return row * columns + torch.searchsorted(column_ends, points[:, None])[:, 0]
+    points_in_row = (column_ends[:, -1] - to_row_end).clamp(min=tiny)
+    return row * columns + torch.searchsorted(column_ends, points_in_row[:, None])[:, 0]
 
 
 class PrioritizedReplay(Replay):
@@ -428,13 +438,13 @@ class Agent:
         # A captured function replays the same kernels on the same memory, so whatever changes must be a tensor.
         self.obs = torch.zeros(args.num_envs, *envs.shape, dtype=envs.dtype, device=device)
         self.beta = torch.tensor(args.beta, device=device)
-        rate, cuda = torch.tensor(args.learning_rate, device=device), device.type == "cuda"
+        rate, graphs = torch.tensor(args.learning_rate, device=device), args.cuda_graphs and device.type == "cuda"
         self.optimizer = torch.optim.Adam(
-            self.online.parameters(), rate, eps=args.adam_eps, fused=True, capturable=cuda
+            self.online.parameters(), rate, eps=args.adam_eps, fused=True, capturable=graphs
         )
         self.loss = torch.compile(self._loss) if args.compile else self._loss
-        self.greedy = captured(self._greedy) if cuda and args.cuda_graphs else self._greedy
-        self.update = captured(self._update) if cuda and args.cuda_graphs else self._update
+        self.greedy = captured(self._greedy) if graphs else self._greedy
+        self.update = captured(self._update) if graphs else self._update
 
     @torch.no_grad()
     def _greedy(self) -> Tensor:
@@ -447,7 +457,7 @@ class Agent:
         if not isinstance(self.replay, PrioritizedReplay):
             return losses.mean(), metrics
         weights = self.replay.weights(places, self.beta)
-        self.replay.prioritize(places, metrics["losses/priority"])
+        self.replay.prioritize(places, metrics["losses/priority"])  # the metric, before it is averaged
         return (weights * losses).mean(), metrics | {"charts/beta": self.beta}
 
     def _update(self) -> None:
@@ -482,12 +492,16 @@ class Agent:
         self.replay.add(step)
         self.steps = min(self.steps + int(np.count_nonzero(step.ages)), self.args.total_timesteps)
 
+    def close(self) -> None:
+        del self.loss, self.greedy, self.update  # they refer back to the agent, and would keep its replay alive
+
 
 def train(args: Args) -> QNetwork:
     with ExitStack() as cleanup:
         envs = cleanup.enter_context(closing(Environments(args, args.num_envs)))
+        cleanup.enter_context(cpu_threads(envs))
         torch.manual_seed(args.seed)
-        agent = Agent(args, envs)
+        agent = cleanup.enter_context(closing(Agent(args, envs)))
         run = Run(agent, cleanup)  # with --resume, this loads the checkpoint into the agent
         rng = np.random.default_rng([args.seed, agent.steps])
         torch.manual_seed(rng.integers(2**62))
@@ -504,6 +518,8 @@ def train(args: Args) -> QNetwork:
         run.finish()
     return agent.online.eval()
 
+
+# The algorithm ends here. The rest is plumbing.
 
 # ---- Plumbing: environments ----
 
@@ -705,6 +721,17 @@ def prepare_device(args: Args) -> torch.device:
     return device
 
 
+@contextmanager
+def cpu_threads(envs: Environments) -> Iterator[None]:
+    """A small network loses more to waking threads than it gains from them."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1 if math.prod(envs.shape) < 4096 else threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 def uses_bfloat16(args: Args) -> bool:
     if args.precision != "auto":
         return args.precision == "bfloat16"
@@ -719,10 +746,12 @@ def make_network(args: Args, envs: Environments, device: torch.device) -> QNetwo
 
 def upload(tensor: Tensor, array: np.ndarray) -> None:
     """Copy an array into a tensor, without waiting for a GPU to finish its queued work."""
-    tensor.copy_(torch.from_numpy(array), non_blocking=True)
+    source = torch.from_numpy(array)
+    tensor.copy_(source.to(tensor.dtype).contiguous().pin_memory() if tensor.is_cuda else source, non_blocking=True)
 
 
 def require_memory(slots: int, frame_bytes: int, device: torch.device) -> None:
+    torch.cuda.empty_cache()  # what an earlier run in this process has let go
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
     slot_bytes = frame_bytes + 48
     sizes = f"the replay needs {slots * slot_bytes / 1e9:.1f} GB, and {device} has {free / 1e9:.1f} GB free"
@@ -732,6 +761,7 @@ def require_memory(slots: int, frame_bytes: int, device: torch.device) -> None:
 def captured(function: Callable[[], Any]) -> Callable[[], Any]:
     """Run a function three times, record its kernels as a CUDA graph, and from then on launch them all at once."""
     graph, side, calls, result = torch.cuda.CUDAGraph(), torch.cuda.Stream(), 0, None
+    warnings.filterwarnings("ignore", ".*capturable=True")  # Adam objects to the three calls that are not recorded
 
     def call() -> Any:
         nonlocal calls, result
@@ -743,6 +773,7 @@ def captured(function: Callable[[], Any]) -> Callable[[], Any]:
             torch.cuda.current_stream().wait_stream(side)
             return result
         if calls == 4:
+            gc.collect()  # an old graph freed during the recording would spoil it
             with torch.cuda.graph(graph, stream=side):  # records, and runs nothing
                 result = function()
         graph.replay()
@@ -767,10 +798,12 @@ class Run:
         with refusing(f"cannot take the folder {self.folder}; is another run using it?", OSError):
             self.folder.mkdir(parents=True, exist_ok=True)
             cleanup.enter_context(filelock.FileLock(self.folder / ".lock", blocking=False))
-        self.evaluated, seconds, metrics_bytes, wandb_id = 0, 0.0, 0, None
+        self.evaluated, seconds, metrics_bytes, stored = 0, 0.0, 0, {}
         if args.resume:
-            wandb_id = check_folder(args)["wandb_id"]
+            stored = check_folder(args)
             self.evaluated, seconds, metrics_bytes = self.load()
+            least = agent.steps + 1 if stored["finished"] else agent.steps
+            require(args.total_timesteps >= least, f"already at step {agent.steps}; give a higher --total-timesteps")
         else:
             names = ["config.json", "metrics.jsonl", "model.pt", "checkpoint.pt", SCRIPT.name]
             taken = [name for name in names if (self.folder / name).exists()]
@@ -785,9 +818,11 @@ class Run:
             "atari": atari_settings(args) if args.family == "atari" else None,
         }
         if args.track:
-            self.wandb = cleanup.enter_context(self.start_wandb(wandb_id))
-        self.config["wandb_id"] = self.wandb.id if self.wandb else wandb_id
-        self.write_config(finished=False)
+            self.wandb = cleanup.enter_context(self.start_wandb(stored.get("wandb_id")))
+        self.config["wandb_id"] = self.wandb.id if self.wandb else stored.get("wandb_id")
+        self.write_config(
+            stored | {"wandb_id": self.config["wandb_id"]}
+        )  # a resume's new flags wait for its first save
         source, kept = SCRIPT.read_bytes(), self.folder / SCRIPT.name
         if kept.exists() and kept.read_bytes() != source:  # edited since the run began: keep both
             kept = kept.with_stem(f"{SCRIPT.stem}_from_step_{agent.steps}")
@@ -798,11 +833,7 @@ class Run:
         self.signals: list[int] = []
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
-                previous = signal.signal(number, lambda received, _: self.signals.append(received))
-                cleanup.callback(signal.signal, number, previous)
-        if agent.obs[0].numel() < 4096:  # a small network loses more to waking threads than it gains
-            cleanup.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(1)
+                cleanup.callback(signal.signal, number, signal.signal(number, self.on_signal))
         print(f"Run folder: {self.folder}", flush=True)
         self.bar = tqdm(total=args.total_timesteps, initial=agent.steps, unit="step", disable=None)
         cleanup.callback(self.bar.close)
@@ -825,9 +856,9 @@ class Run:
             with suppress(ConnectionError):
                 run.finish(exit_code)
 
-    def write_config(self, finished: bool) -> None:
+    def write_config(self, changes: dict[str, Any], finished: bool = False) -> None:
         with atomically(self.folder / "config.json") as file:
-            file.write(json.dumps(self.config | {"finished": finished}, indent=2).encode())
+            file.write(json.dumps(self.config | changes | {"finished": finished}, indent=2).encode())
 
     def log(self, metrics: dict[str, Any]) -> None:
         row = {"global_step": self.agent.steps, "seconds": round(time.monotonic() - self.started, 3), **metrics}
@@ -869,14 +900,20 @@ class Run:
             total.zero_()
 
     def log_evaluation(self) -> None:
-        video = self.folder / "videos" / f"step-{self.agent.steps}.mp4" if self.args.capture_video else None
-        if self.args.eval_episodes and (row := evaluate(self.agent.online, self.args, video, lambda: self.signals)):
-            self.log(row)
-            self.evaluated = self.agent.steps
-            self.bar.write(f"Step {self.agent.steps}: evaluation return {row['eval/episodic_return']:.4g}")
-            if self.wandb and video:
-                clip = importlib.import_module("wandb").Video(str(video), format="mp4")
-                self.wandb.log({"global_step": self.agent.steps, "eval/video": clip})
+        args, steps = self.args, self.agent.steps
+        video = self.folder / "videos" / f"step-{steps}.mp4" if args.capture_video else None
+        try:
+            if args.eval_episodes and (row := evaluate(self.agent.online, args, video, lambda: self.signals)):
+                self.log(row)
+                self.evaluated = steps
+                self.bar.write(f"Step {steps}: evaluation return {row['eval/episodic_return']:.4g}")
+                if self.wandb and video:
+                    clip = importlib.import_module("wandb").Video(str(video), format="mp4")
+                    self.wandb.log({"global_step": steps, "eval/video": clip})
+        except Exception:  # must not cost the training so far
+            self.save()
+            self.exit_if_signalled()
+            raise
 
     def save(self, checkpoint: bool = True) -> None:
         agent = self.agent
@@ -892,6 +929,7 @@ class Run:
                 torch.save(state, file)
         with atomically(self.folder / "model.pt") as file:
             torch.save({name: weights.cpu() for name, weights in agent.online.state_dict().items()}, file)
+        self.write_config({})
         self.saved = time.monotonic()
 
     def load(self) -> tuple[int, float, int]:
@@ -902,6 +940,7 @@ class Run:
             require(not (self.folder / "model.pt").exists(), ended)
             return 0, 0.0, 0  # killed before its first checkpoint
         vars(agent.replay).clear()  # makes room: the loaded tensors become the replay, with no copy
+        torch.cuda.empty_cache()
         with refusing(f"cannot read {path}", Exception):
             state = torch.load(path, map_location=agent.obs.device, weights_only=True)
         vars(agent.replay).update(state["replay"])
@@ -909,9 +948,12 @@ class Run:
         agent.target.load_state_dict(state["target"])
         agent.optimizer.load_state_dict(agent.optimizer.state_dict() | {"state": state["optimizer"]["state"]})
         agent.steps, agent.learned, agent.updates = state["counters"]
-        left = self.args.total_timesteps - agent.steps - check_folder(self.args)["finished"]
-        require(left >= 0, f"{self.folder} is already at step {agent.steps}; give a higher --total-timesteps")
         return state["run"]  # type: ignore[no-any-return]
+
+    def on_signal(self, number: int, _: object) -> None:
+        if number == signal.SIGINT and number in self.signals:  # a second Ctrl-C will not wait
+            raise KeyboardInterrupt
+        self.signals.append(number)
 
     def exit_if_signalled(self) -> None:
         if self.signals:
@@ -924,7 +966,7 @@ class Run:
             self.log_evaluation()
         self.save(checkpoint=self.args.keep_checkpoint or bool(self.signals))
         self.exit_if_signalled()
-        self.write_config(finished=True)
+        self.write_config({}, finished=True)
         (self.folder / "checkpoint.pt.partial").unlink(missing_ok=True)
         if not self.args.keep_checkpoint:
             (self.folder / "checkpoint.pt").unlink(missing_ok=True)
@@ -934,11 +976,13 @@ class Run:
 def atomically(path: Path) -> Iterator[Any]:
     """Write a file so that a crash leaves the old one or the new one, never a part."""
     partial = path.with_name(path.name + ".partial")
-    with open(partial, "wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    with refusing(f"cannot write {path}; is the disk full?", OSError, RuntimeError), ExitStack() as cleanup:
+        cleanup.callback(partial.unlink, missing_ok=True)
+        with open(partial, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
 
 
 def unique_suffix() -> str:
@@ -1008,8 +1052,11 @@ def resolve_flags(args: Args) -> None:
     require(args.adam_eps > 0, "--adam-eps must be above 0")
     require(args.eval_episodes or not args.capture_video, "--capture-video films evaluations: set --eval-episodes")
     if args.capture_video and family != "atari":
-        with gym.make(spec.id) as env:
-            require("rgb_array" in env.metadata["render_modes"], f"--capture-video: {spec.id} cannot render rgb_array")
+        with refusing(f"--capture-video: {spec.id} cannot render rgb_array", Exception):
+            env = gym.make(spec.id, render_mode="rgb_array")
+            env.reset()
+            require(isinstance(env.render(), np.ndarray), "it gave no picture")
+            env.close()
 
 
 INTEGER = tyro.constructors.PrimitiveConstructorSpec(  # reads 1e7 as well as 10_000_000

@@ -1,3 +1,4 @@
+import gc
 import importlib
 import json
 import multiprocessing
@@ -7,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+import weakref
 
 import imageio_ffmpeg
 import psutil
@@ -251,3 +253,52 @@ def test_losing_wandb_to_the_same_signal_does_not_lose_the_checkpoint(tmp_path, 
     finally:
         process.terminate()
     assert children and process.wait() == 143 and (tmp_path / "checkpoint.pt").exists()
+
+
+def test_a_failing_evaluation_loses_no_training(algo, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(algo, "evaluate", lambda *_: 1 / 0)
+        train(algo, tmp_path)
+    trained = torch.load(tmp_path / "model.pt")
+    torch.testing.assert_close(dict(resume(algo, tmp_path).state_dict()), trained, atol=0, rtol=0)
+    assert config(tmp_path)["finished"] and rows(tmp_path, "eval/episodic_return")
+
+
+def test_a_resume_that_diverges_leaves_the_old_settings(tmp_path):
+    train(dqn, tmp_path, keep_checkpoint=True)
+    with pytest.raises(dqn.Refusal, match="no longer finite"):
+        resume(dqn, tmp_path, total_timesteps=400, learning_rate=1e15)
+    resume(dqn, tmp_path, total_timesteps=400)
+    assert config(tmp_path).items() >= {"learning_rate": dqn.Args().learning_rate, "total_timesteps": 400}.items()
+
+
+def test_a_full_disk_leaves_the_last_checkpoint(tmp_path, monkeypatch):
+    def save(state, file):
+        raise OSError(28, "No space left on device")
+
+    train(dqn, tmp_path, keep_checkpoint=True)
+    before = contents(tmp_path)
+    monkeypatch.setattr(torch, "save", save)
+    with pytest.raises(dqn.Refusal, match="disk full"):
+        resume(dqn, tmp_path, total_timesteps=220)
+    assert contents(tmp_path).keys() == before.keys() and contents(tmp_path)["checkpoint.pt"] == before["checkpoint.pt"]
+
+
+def test_a_second_ctrl_c_stops_a_stuck_environment(tmp_path, monkeypatch):
+    monkeypatch.setattr(dqn.Environments, "recv", lambda _: [signal.raise_signal(signal.SIGINT) for _ in range(2)])
+    with pytest.raises(KeyboardInterrupt):
+        train(dqn, tmp_path)
+
+
+def test_the_replay_is_freed_when_train_returns(algo, tmp_path, monkeypatch):
+    replays, add = [], algo.Replay.add
+    monkeypatch.setattr(
+        algo.Replay, "add", lambda replay, step: (add(replay, step), replays.append(weakref.ref(replay)))
+    )
+    train(algo, tmp_path / "first")  # a process's first optimiser imports modules, which hold on to the frames above
+    gc.disable()
+    try:
+        train(algo, tmp_path / "second")
+        assert replays[-1]() is None
+    finally:
+        gc.enable()

@@ -19,7 +19,7 @@ def action_values(network):
     outputs = network(torch.eye(2))
     if outputs.dim() == 2:
         return outputs
-    return network.mean(outputs) if hasattr(network, "mean") else outputs.mean(dim=-1)
+    return network.expectation(outputs) if hasattr(network, "expectation") else outputs.mean(dim=-1)
 
 
 @pytest.mark.parametrize(("terminates", "expected"), [(True, [0.5, 1.5, 0, 1]), (False, [1, 2, 1, 2])])

@@ -33,9 +33,9 @@ CHANGES = {
     "Run.log_training",
     "qrdqn": "Args.__post_init__ FIXED_BY_MODEL QNetwork.__init__ QNetwork.forward QNetwork.greedy compute_loss "
     "Run.log_training",
-    "rainbow": "FIXED_BY_MODEL FIXED_BY_REPLAY make_encoder QNetwork.__init__ QNetwork.forward QNetwork.mean "
-    "Batch.rewards Batch.discounts compute_loss Replay.__init__ Replay.add Replay.transitions epsilon_at "
-    "Agent.__init__ Agent._loss Agent.learn",
+    "rainbow": "Args.__post_init__ FIXED_BY_MODEL FIXED_BY_REPLAY make_encoder QNetwork.__init__ QNetwork.forward "
+    "QNetwork.expectation Batch.rewards Batch.discounts compute_loss Replay.__init__ Replay.add Replay.transitions "
+    "epsilon_at Agent.__init__ Agent._loss Agent.learn",
 }
 
 # What rainbow.py takes, to the letter, from scripts that are not its parent.
@@ -90,7 +90,11 @@ def drift() -> list[str]:
 
 def difference(child: str) -> str:
     """The unified diff from the parent, less the opening docstring, with hunks named by their definition."""
-    before, after = (read(name)[read(name).index("\nimport ") :].splitlines() for name in (PARENTS[child], child))
+    texts = [read(name)[read(name).index("\nimport ") :] for name in (PARENTS[child], child)]
+    for name in ["find_in_table", "PrioritizedReplay"] if child == "rainbow" else []:
+        borrowed = definitions(read(child))[name]
+        texts[1] = texts[1].replace(borrowed, borrowed.partition("\n")[0] + " ...  # as in per.py\n")
+    before, after = (text.splitlines() for text in texts)
     lines = []
     for line in list(difflib.unified_diff(before, after, n=1, lineterm=""))[2:]:
         if hunk := re.match(r"@@ -\S+ \+(\d+)", line):

@@ -81,7 +81,7 @@ class Args:
     max_grad_norm: Amount = 0.0  # clip the gradient to this norm; 0 is off
     gamma: Fraction = 0.99  # discount per step
     batch_size: Size = by_family(128, 64, 32)  # transitions per update
-    buffer_size: Size = by_family(100_000, 100_000, 1_000_000)  # steps that the replay holds
+    buffer_size: Size = by_family(150_000, 100_000, 1_000_000)  # steps that the replay holds
     learning_starts: Count = by_family(1_000, 5_000, 20_000)  # steps before the first update
     train_frequency: Size = by_family(8, 16, 4)  # steps per update
     target_network_frequency: Size = by_family(400, 2_000, 8_000)  # steps between copies to the target network

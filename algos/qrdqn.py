@@ -78,10 +78,10 @@ class Args:
     learning_rate: Amount = by_family(3e-3, 1e-3, 5e-5)  # Adam's step size
     anneal_lr: bool = by_family(True, True, False)  # lower the step size linearly to 0 over the run
     adam_eps: Amount = by_family(1e-8, 1e-8, 0.01 / 32)  # added to Adam's denominator
-    max_grad_norm: Amount = 10.0  # clip the gradient to this norm; 0 is off
+    max_grad_norm: Amount = by_family(0.0, 10.0, 10.0)  # clip the gradient to this norm; 0 is off
     gamma: Fraction = 0.99  # discount per step
     batch_size: Size = by_family(128, 64, 32)  # transitions per update
-    buffer_size: Size = by_family(100_000, 100_000, 1_000_000)  # steps that the replay holds
+    buffer_size: Size = by_family(150_000, 100_000, 1_000_000)  # steps that the replay holds
     learning_starts: Count = by_family(1_000, 5_000, 20_000)  # steps before the first update
     train_frequency: Size = by_family(8, 16, 4)  # steps per update
     target_network_frequency: Size = by_family(400, 2_000, 8_000)  # steps between copies to the target network

@@ -89,7 +89,7 @@ class Args:
     end_e: Fraction = by_family(0.05, 0.1, 0.01)  # and after the decay
     exploration_steps: Count = by_family(20_000, 100_000, 250_000)  # steps that the decay takes
     huber: bool = False  # Huber loss, as in the Nature paper, instead of the squared error
-    alpha: Fraction = 0.6  # how strongly priorities skew the draws; 0 is uniform
+    alpha: Fraction = by_family(0.3, 0.6, 0.6)  # how strongly priorities skew the draws; 0 is uniform
     beta: Fraction = 0.4  # how much of that skew the weights undo at first; rises to 1 over the run
 
     eval_frequency: Count = by_family(25_000, 100_000, 1_000_000)  # steps between evaluations; 0 is only at the end

@@ -48,7 +48,7 @@ def test_whole_rainbow_learns_known_values(terminated, expected, tmp_path):
     assert rows(tmp_path)[-1]["eval/start_value"] == pytest.approx(expected, abs=0.05)
 
 
-GAMBLE = FIT | {"env_id": "tiny_envs:Gamble-v0", "gamma": 0.5, "total_timesteps": 6000}
+GAMBLE = FIT | {"env_id": "tiny_envs:SafeOrRisky-v0", "gamma": 0.5, "total_timesteps": 6000}
 
 
 def test_c51_learns_the_distribution(tmp_path):
@@ -144,6 +144,7 @@ ELSEWHERE = "run_dir resume evaluate track wandb_project_name wandb_entity captu
 ELSEWHERE += "keep_checkpoint device cuda_graphs compile family small_encoder"
 OTHER = {"env_id": "MountainCar-v0", "precision": "bfloat16", "max_episode_steps": 5, "max_grad_norm": 1e-4}
 OTHER |= {"eval_frequency": 30, "eval_e": 1, "adam_eps": 0.1, "buffer_size": 8, "end_e": 1, "start_e": 0}
+OTHER |= {"cvar_alpha": 0}
 NEEDS = {"start_e": {"noisy": False}, "end_e": {"noisy": False}, "exploration_steps": {"noisy": False}}
 NEEDS |= {"huber": {"distributional": False}}
 

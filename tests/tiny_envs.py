@@ -89,4 +89,4 @@ class Shaped(gym.Env):
 
 
 gym.register("Chain-v0", Chain)
-gym.register("Gamble-v0", Gamble)
+gym.register("SafeOrRisky-v0", Gamble)

@@ -5,7 +5,8 @@
     python -m tests.benchmarks.speed --env-id ALE/Pong-v5 --device cuda -- --compile
 
 Each contestant gets a process of its own, one after another. Flags after `--` go to our scripts. The peer takes its
-settings from dqn.py (or qrdqn.py) under those flags, and is tried with several numbers of environments.
+settings from dqn.py (or qrdqn.py) under those flags, and is tried with several numbers of environments. A script
+whose width, batch size or update rate differs from the peer's gets no ratio.
 """
 
 import importlib
@@ -45,6 +46,12 @@ def settings(name, options, flags, num_envs):
     values |= {"learning_starts": options.fill, "total_timesteps": options.fill + steps, "log_frequency": steps // 8}
     values |= {"num_envs": num_envs} if num_envs else {}
     return script, [f"--{key}={value}" for key, value in values.items()] + flags, options.fill + steps // 4
+
+
+def workload(name, options, flags):
+    script, argv, _ = settings(name, options, flags, 0)
+    args = script.parse_args(argv)
+    return args.hidden_size, args.batch_size, args.train_frequency
 
 
 def run_ours(name, options, flags, num_envs):
@@ -142,8 +149,9 @@ def main():
         speeds = [contest(f"SB3 {peer}", 0, run_peer, peer, options, flags, count) for count in options.peer_envs]
         best[peer] = max(speeds, default=0)
     for name, peer in peers.items():
+        equal = workload(name, options, flags) == workload(peer, options, flags)
         for count in options.num_envs:
-            contest(f"{name}.py", best[peer], run_ours, name, options, flags, count)
+            contest(f"{name}.py", best[peer] if equal else 0, run_ours, name, options, flags, count)
 
 
 if __name__ == "__main__":

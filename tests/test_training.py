@@ -144,6 +144,7 @@ ELSEWHERE = "run_dir resume evaluate track wandb_project_name wandb_entity captu
 ELSEWHERE += "keep_checkpoint device cuda_graphs compile family small_encoder cvar_alpha"
 OTHER = {"env_id": "MountainCar-v0", "precision": "bfloat16", "max_episode_steps": 5, "max_grad_norm": 1e-4}
 OTHER |= {"eval_frequency": 30, "eval_e": 1, "adam_eps": 0.1, "buffer_size": 8, "end_e": 1, "start_e": 0}
+OTHER |= {"kappa": 0}
 NEEDS = {"start_e": {"noisy": False}, "end_e": {"noisy": False}, "exploration_steps": {"noisy": False}}
 NEEDS |= {"huber": {"distributional": False}}
 

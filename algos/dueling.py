@@ -30,10 +30,9 @@ import sys
 import threading
 import time
 import uuid
-import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass, fields
 from importlib.metadata import version
 from pathlib import Path
@@ -158,7 +157,7 @@ class QNetwork(nn.Module):
         self.advantage = nn.Linear(args.hidden_size, n_actions)
 
     def forward(self, obs: Tensor) -> Tensor:
-        with torch.autocast(obs.device.type, torch.bfloat16, self.autocast, cache_enabled=False):
+        with torch.autocast(obs.device.type, torch.bfloat16, cache_enabled=False) if self.autocast else nullcontext():
             hidden = self.hidden(self.encoder(to_float(obs))).relu()
         for_value, for_advantage = hidden.float().chunk(2, dim=1)  # in float32, as the gaps between actions are small
         return dueling(self.value(for_value), self.advantage(for_advantage))  # (B, A)
@@ -249,9 +248,10 @@ class Replay:
         upload(self.ages[slots], step.ages)
 
         new, total = slots.start + step.ages.nonzero()[0], self.totals[self.row - 1]
-        head, tail = np.split(new, [self.size - total % self.size])  # the queue is a ring too
-        upload(self.queue[total % self.size :][: len(head)], head)
-        upload(self.queue[: len(tail)], tail)
+        start = total % self.size
+        upload(self.queue[start : start + len(new)], new[: self.size - start])
+        if start + len(new) > self.size:  # the queue is a ring too
+            upload(self.queue[: start + len(new) - self.size], new[self.size - start :])
         self.totals[self.row] = total + len(new)
         self.first = self.totals[(self.row + self.stack) % self.rows]  # older ones have lost frames to newer rows
         self.end = self.totals[self.row]
@@ -307,9 +307,7 @@ class Agent:
         # A captured function replays the same kernels on the same memory, so whatever changes must be a tensor.
         self.obs = torch.zeros(args.num_envs, *envs.shape, dtype=envs.dtype, device=device)
         rate, graphs = torch.tensor(args.learning_rate, device=device), args.cuda_graphs and device.type == "cuda"
-        self.optimizer = torch.optim.Adam(
-            self.online.parameters(), rate, eps=args.adam_eps, fused=True, capturable=graphs
-        )
+        self.optimizer = Adam(self.online.parameters(), rate, eps=args.adam_eps)
         self.loss = torch.compile(self._loss) if args.compile else self._loss
         self.greedy = captured(self._greedy) if graphs else self._greedy
         self.update = captured(self._update) if graphs else self._update
@@ -607,6 +605,40 @@ def make_network(args: Args, envs: Environments, device: torch.device) -> QNetwo
     return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
 
 
+class Adam:
+    """torch.optim.Adam(fused=True) without the Python around its kernel, which is an eighth of a small update.
+
+    Any optimizer of torch.optim can stand in for it; on a GPU, give that one capturable=True.
+    """
+
+    def __init__(self, params: Iterable[Tensor], lr: Tensor, eps: float) -> None:
+        self.params, self.count = list(params), torch.zeros_like(lr)
+        self.means, self.squares = ([torch.zeros_like(param) for param in self.params] for _ in range(2))
+        self.param_groups: list[dict[str, Any]] = [{"params": self.params, "lr": lr}]
+        options = {"beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "amsgrad": False, "maximize": False}
+        self.kernel = functools.partial(torch._fused_adam_, lr=lr, eps=eps, **options)
+
+    def zero_grad(self) -> None:
+        for param in self.params:
+            param.grad = None
+
+    def step(self) -> None:
+        rows = zip(self.params, [param.grad for param in self.params], self.means, self.squares, strict=True)
+        params, grads, means, squares = zip(*[row for row in rows if row[1] is not None], strict=True)
+        with torch.no_grad():
+            self.kernel(params, grads, means, squares, [], [self.count.add_(1)] * len(params))
+
+    def state_dict(self) -> dict[str, Any]:
+        moments = enumerate(zip(self.means, self.squares, strict=True))
+        return {"state": {i: {"step": self.count, "exp_avg": m, "exp_avg_sq": v} for i, (m, v) in moments}}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        state = self.state_dict()["state"]
+        for i, tensors in saved["state"].items():
+            for name, tensor in tensors.items():
+                state[i][name].copy_(tensor)
+
+
 def upload(tensor: Tensor, array: np.ndarray) -> None:
     """Copy an array into a tensor, without waiting for a GPU to finish its queued work."""
     source = torch.from_numpy(array)
@@ -624,12 +656,11 @@ def require_memory(slots: int, frame_bytes: int, device: torch.device) -> None:
 def captured(function: Callable[[], Any]) -> Callable[[], Any]:
     """Run a function three times, record its kernels as a CUDA graph, and from then on launch them all at once."""
     graph, side, calls, result = torch.cuda.CUDAGraph(), torch.cuda.Stream(), 0, None
-    warnings.filterwarnings("ignore", ".*capturable=True")  # Adam objects to the three calls that are not recorded
 
     def call() -> Any:
         nonlocal calls, result
         calls += 1
-        if calls <= 3:  # lets Adam, cuDNN and the compiler do their first-call work outside the recording
+        if calls <= 3:  # lets cuDNN and the compiler do their first-call work outside the recording
             side.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(side):
                 result = function()

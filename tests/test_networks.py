@@ -1,8 +1,10 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
-from helpers import Player, quick
-from torch import tensor
+from helpers import Player, column, quick, resume, train
+from torch import nn, tensor
 from torch.testing import assert_close
 
 from algos import dueling, rainbow
@@ -68,3 +70,31 @@ def test_bfloat16_keeps_the_outputs_in_float32(algo):
         outputs.append(network(torch.randint(256, (2, 4, 10, 10), dtype=torch.uint8)))
     assert_close(*outputs, atol=0.02, rtol=0)
     assert not torch.equal(*outputs)
+
+
+def test_adam_matches_torchs_and_takes_its_state(algo):
+    """With a falling step size, a channels-last weight and a frozen one. Format 1's first checkpoints are torch's."""
+    torch.manual_seed(0)
+    ours = nn.Sequential(nn.Conv2d(2, 3, 2), nn.Flatten(), nn.Linear(12, 1)).to(memory_format=torch.channels_last)
+    ours[0].bias.requires_grad_(False)
+    theirs, rate = copy.deepcopy(ours), tensor(0.1)
+    lean = algo.Adam(ours.parameters(), rate, eps=0.01)
+    full = torch.optim.Adam(theirs.parameters(), rate, eps=0.01, fused=True)
+    for step, inputs in enumerate(torch.randn(10, 4, 2, 3, 3)):
+        if step == 5:
+            lean = algo.Adam(ours.parameters(), rate, eps=0.01)
+            lean.load_state_dict(full.state_dict())
+        for network, optimizer in [(ours, lean), (theirs, full)]:
+            optimizer.zero_grad()
+            network(inputs).square().mean().backward()
+            optimizer.step()
+        rate *= 0.9
+    assert_close(ours.state_dict(), theirs.state_dict(), atol=0, rtol=0)
+
+
+def test_a_torch_optimizer_can_stand_in(algo, tmp_path, monkeypatch):
+    monkeypatch.setattr(algo, "Adam", torch.optim.RMSprop)
+    train(algo, tmp_path, keep_checkpoint=True)
+    resume(algo, tmp_path, total_timesteps=400)
+    state = torch.load(tmp_path / "checkpoint.pt")["optimizer"]["state"][0]
+    assert "square_avg" in state and state["step"] == column(tmp_path, "charts/updates")[-1]

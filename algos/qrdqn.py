@@ -196,8 +196,8 @@ def quantile_loss(quantiles: Tensor, targets: Tensor, taus: Tensor, kappa: float
     q, y = torch.broadcast_tensors(quantiles[:, :, None], targets[:, None, :])  # (B, N quantiles, N targets)
     distances: Tensor = F.huber_loss(q, y, reduction="none", delta=kappa) if kappa else (y - q).abs()
     # A target below pulls with 1 − τ and one above with τ, which balance when a share τ of them lies below.
-    pulls: Tensor = ((y < q).float() - taus[:, None]).abs()
-    return (pulls * distances).mean(dim=2).sum(dim=1)
+    pulls: Tensor = (y - q).detach().sign_().mul_(taus[:, None] - 0.5).add_(0.5)  # ½ ± (τ − ½), in place
+    return (pulls * distances).sum(dim=(1, 2)) / len(taus)
 
 
 def compute_loss(online: QNetwork, target: QNetwork, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:

@@ -108,7 +108,7 @@ class Args:
     keep_checkpoint: bool = False  # keep the checkpoint at the end, so that the run can be extended
 
     device: str = "auto"  # cpu, cuda or cuda:N; auto gives images to a GPU if there is one
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"  # auto is bfloat16 for Atari on a CPU that has it
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"  # auto is bfloat16 for images on a CPU that has it
     cuda_graphs: bool = True  # capture acting and updating on a GPU; turn it off to debug them
     compile: bool = False  # torch.compile the loss: slower to start, faster on a GPU
     family: tyro.conf.Suppress[str] = ""  # whose defaults these are; follows from env_id
@@ -616,7 +616,7 @@ def uses_bfloat16(args: Args) -> bool:
     if args.precision != "auto":
         return args.precision == "bfloat16"
     native = torch.cpu.get_capabilities().get("avx512_bf16", False)
-    return bool(native) and args.family == "atari" and pick_device(args).type == "cpu"
+    return bool(native) and args.family != "flat" and pick_device(args).type == "cpu"
 
 
 def make_network(args: Args, envs: Environments, device: torch.device) -> QNetwork:

@@ -4,15 +4,16 @@
     python -m tests.benchmarks.speed --env-id ALE/Pong-v5
     python -m tests.benchmarks.speed --env-id ALE/Pong-v5 --device cuda -- --compile
 
-Each contestant gets a process of its own, one after another. Flags after `--` go to our scripts. The peer takes its
-settings from dqn.py (or qrdqn.py) under those flags, and is tried with several numbers of environments. A script
-whose width, batch size or update rate differs from the peer's gets no ratio.
+Each contestant gets a process of its own, one after another. Flags after `--` go to our scripts. The peer is SB3's
+DQN, or sb3-contrib's QR-DQN for qrdqn.py. It takes its settings from the script, and its best number of environments
+counts.
 """
 
 import importlib
 import json
 import multiprocessing
 import resource
+import statistics
 import sys
 import tempfile
 import time
@@ -34,6 +35,7 @@ class Options:
     num_envs: tuple[int, ...] = (1, 0)  # ours; 0 is the script's default
     peer_envs: tuple[int, ...] = (1, 16, 64)  # give none to leave the peer out
     subprocesses: bool = False  # the peer's environments in processes of their own, which pays with many cores
+    repeats: int = 1  # rounds of all the contestants; each figure is the median
     fill: int = 1_024  # steps before learning starts; the size of the replay times a full one
     steps: int = 0  # steps after that, of which the first quarter is warm-up; 0 suits the family and device
 
@@ -51,7 +53,7 @@ def settings(name, options, flags, num_envs):
 def workload(name, options, flags):
     script, argv, _ = settings(name, options, flags, 0)
     args = script.parse_args(argv)
-    return args.hidden_size, args.batch_size, args.train_frequency
+    return name == "qrdqn", args.hidden_size, args.batch_size, args.train_frequency
 
 
 def run_ours(name, options, flags, num_envs):
@@ -74,6 +76,8 @@ def run_peer(name, options, flags, num_envs):
 
     script, argv, warm = settings(name, options, flags, num_envs)
     args, policy = script.parse_args(argv), "MlpPolicy"
+    if args.train_frequency % num_envs and num_envs % args.train_frequency:
+        raise ValueError(f"SB3 cannot update once per {args.train_frequency} steps with {num_envs} environments")
     vector = vec_env.SubprocVecEnv if options.subprocesses else vec_env.DummyVecEnv
     network = {"n_quantiles": args.n_quantiles} if name == "qrdqn" else {}
     if args.family == "atari":
@@ -127,31 +131,42 @@ def measure(runner, *arguments):
     return *result, host / 1e9, torch.cuda.max_memory_reserved() / 1e9 if torch.cuda.is_initialized() else 0
 
 
-def contest(label, baseline, *arguments):
+def contest(*arguments):
+    """Environments, steps/s, updates/s, seconds to start, and peak GB on the host and on the GPU."""
     launched = time.time()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         num_envs, began, marks, host, gpu = process.submit(measure, *arguments).result()
     seconds, steps, updates = (last - first for first, last in zip(marks[0], marks[-1], strict=True))
-    ratio = f"{steps / seconds / baseline:.2f}" if baseline else ""
-    cells = [label, num_envs, f"{steps / seconds:,.0f}", f"{updates / seconds:,.0f}", ratio, f"{began - launched:.1f}"]
-    print("|", " | ".join(map(str, [*cells, f"{host:.2f}", f"{gpu:.2f}"])), "|", flush=True)
-    return steps / seconds
+    return num_envs, steps / seconds, updates / seconds, began - launched, host, gpu
+
+
+def race(names, options, flags):
+    """Time scripts that share a workload, and their peer. The rounds alternate, so a slow spell slows them all."""
+    peer = "SB3 QR-DQN" if "qrdqn" in names else "SB3 DQN"
+    entries = [(peer, run_peer, names[0], count) for count in options.peer_envs]
+    entries += [(f"{name}.py", run_ours, name, count) for name in names for count in options.num_envs]
+    rounds = [
+        [contest(runner, name, options, flags, count) for _, runner, name, count in entries]
+        for _ in range(options.repeats)
+    ]
+    medians = [list(map(statistics.median, zip(*results, strict=True))) for results in zip(*rounds, strict=True)]
+    best = max((row[1] for row in medians[: len(options.peer_envs)]), default=0)
+    for (label, *_), (num_envs, steps, updates, start, host, gpu) in zip(entries, medians, strict=True):
+        ratio = f"{steps / best:.2f}" if best else ""
+        speeds = f"{num_envs:.0f} | {steps:,.0f} | {updates:,.0f} | {ratio}"
+        print(f"| {label} | {speeds} | {start:.1f} | {host:.2f} | {gpu:.2f} |", flush=True)
 
 
 def main():
     split = [*sys.argv, "--"].index("--")
     options, flags = tyro.cli(Options, args=sys.argv[1:split], description=__doc__), sys.argv[split + 1 :]
+    groups = {}
+    for name in options.algos:
+        groups.setdefault(workload(name, options, flags), []).append(name)
     print("| Program | Environments | Steps/s | Updates/s | x best peer | Start-up s | Peak GB | GPU GB |")
     print("|---" * 8 + "|")
-    peers = {name: "qrdqn" if name == "qrdqn" else "dqn" for name in options.algos}
-    best = {}
-    for peer in sorted(set(peers.values())):
-        speeds = [contest(f"SB3 {peer}", 0, run_peer, peer, options, flags, count) for count in options.peer_envs]
-        best[peer] = max(speeds, default=0)
-    for name, peer in peers.items():
-        equal = workload(name, options, flags) == workload(peer, options, flags)
-        for count in options.num_envs:
-            contest(f"{name}.py", best[peer] if equal else 0, run_ours, name, options, flags, count)
+    for names in groups.values():
+        race(names, options, flags)
 
 
 if __name__ == "__main__":

@@ -73,20 +73,20 @@ class Args:
     env_id: str = "CartPole-v1"  # any Gymnasium id with discrete actions; your own as module:Name-v0
     total_timesteps: Size = by_family(150_000, 1_000_000, 10_000_000)  # length of the run, in steps
     seed: Count = 1  # fixes the weights, the exploration, the replay's draws and the environments
-    num_envs: Size = by_family(16, 16, 32)  # environments stepped together; the number of updates stays the same
+    num_envs: Size = by_family(16, 32, 32)  # environments stepped together; the number of updates stays the same
     max_episode_steps: Count = 0  # time limit in steps; 0 is the environment's own, or 27,000 if it has none
 
     hidden_size: Size = by_family(128, 128, 512)  # units in each hidden layer
     learning_rate: Amount = by_family(3e-3, 2e-3, 6.25e-5)  # Adam's step size
     anneal_lr: bool = by_family(True, True, False)  # lower the step size linearly to 0 over the run
-    adam_eps: Amount = by_family(1e-8, 1e-8, 1.5e-4)  # added to Adam's denominator
+    adam_eps: Amount = by_family(1e-8, 1e-4, 1.5e-4)  # added to Adam's denominator
     max_grad_norm: Amount = by_family(0.0, 10.0, 10.0)  # clip the gradient to this norm; 0 is off
     gamma: Fraction = 0.99  # discount per step
     batch_size: Size = by_family(128, 64, 32)  # transitions per update
     buffer_size: Size = by_family(150_000, 100_000, 1_000_000)  # steps that the replay holds
     learning_starts: Count = by_family(1_000, 5_000, 20_000)  # steps before the first update
     train_frequency: Size = by_family(16, 16, 4)  # steps per update
-    target_network_frequency: Size = by_family(256, 1_000, 8_000)  # steps between copies to the target network
+    target_network_frequency: Size = by_family(256, 4_000, 8_000)  # steps between copies to the target network
     start_e: Fraction = 1.0  # chance of a random action until learning starts
     end_e: Fraction = by_family(0.05, 0.1, 0.01)  # and after the decay
     exploration_steps: Count = by_family(20_000, 100_000, 250_000)  # steps that the decay takes

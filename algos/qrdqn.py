@@ -571,7 +571,7 @@ def evaluate_folder(args: Args) -> dict[str, float]:
     return evaluate(network, args, video if args.capture_video else None)
 
 
-# ---- Plumbing: the device ----
+# ---- Plumbing: the device and the optimizer ----
 
 
 def pick_device(args: Args) -> torch.device:

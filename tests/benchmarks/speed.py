@@ -64,6 +64,7 @@ def run_ours(name, options, flags, num_envs):
         began = Path(folder, script.SCRIPT.name).stat().st_mtime  # the last thing written before the first step
         rows = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
     marks = [(row["seconds"], row["global_step"], row["charts/updates"]) for row in rows if "charts/updates" in row]
+    marks.pop()  # learning runs a round behind, so the last row has two rounds of updates for one of steps
     return args.num_envs, began, [mark for mark in marks if mark[1] >= warm]
 
 

@@ -7,9 +7,11 @@ import signal
 import subprocess
 import sys
 import time
+import zipfile
 from pathlib import Path
 
 import pytest
+from helpers import QUICK, ROOT, words
 
 from algos.tools import sweep
 
@@ -23,6 +25,7 @@ for flag in ["--run-dir", "--resume", "--env-id", "--device", "--note"]:
 for flag in ["--seed", "--fail-seed"]:
     parser.add_argument(flag, type=int)
 parser.add_argument("--total-timesteps", type=float, default=100)
+parser.add_argument("--env-kwargs", type=json.loads, default={})
 parser.add_argument("--huber", action=argparse.BooleanOptionalAction, default=False)
 args, script = parser.parse_args(), pathlib.Path(__file__)
 folder = pathlib.Path(args.resume or args.run_dir)
@@ -121,6 +124,21 @@ def test_a_variant_can_run_without_its_plain_script():
     assert [(j.name, j.script) for j in jobs] == [("dqn-low", sweep.ALGOS / "dqn.py"), ("a-low", Path.cwd() / "a.py")]
 
 
+def test_a_new_script_is_bundled_without_being_listed(monkeypatch):
+    monkeypatch.setattr(sweep, "ALGOS", Path.cwd())
+    Path("pqn.py").write_text(STAND_IN)
+    assert sweep.find_script("pqn") == Path.cwd() / "pqn.py"
+
+
+@pytest.mark.parametrize("tool", ["sweep", "compare"])
+@pytest.mark.parametrize("as_module", [False, True])
+def test_a_tool_starts_as_a_file_and_as_a_module(tool, as_module):
+    Path("dqn_lineage").symlink_to(ROOT / "algos")
+    start = ["-m", f"dqn_lineage.tools.{tool}"] if as_module else [ROOT / f"algos/tools/{tool}.py"]
+    result = subprocess.run([sys.executable, "-W", "error::ImportWarning", *start, "--help"], capture_output=True)
+    assert result.returncode == 0 and b"--allow-code-changes" in result.stdout
+
+
 def test_text_stays_text():
     text = "../$(touch oops); `touch oops` *"
     assert run(f"--algos a.py --env-ids '{text}' .. --seeds 1 --out study -- --note '{text}'") == 0
@@ -183,6 +201,42 @@ def test_other_settings_are_refused(again, message):
     assert run(f"{GRID} -- --total-timesteps 5 --no-huber") == 0  # spelling out a default changes nothing
 
 
+def test_env_kwargs_pass_through_and_are_recognised_in_any_spelling():
+    assert run(f"""{GRID} -- --env-kwargs '{{"a": 1, "b": "x=$y z"}}'""") == 0
+    assert [config["env_kwargs"] for config in configs().values()] == [{"a": 1, "b": "x=$y z"}] * 2
+    assert run(f"""{GRID} -- --env_kwargs='{{"b":"x=$y z","a":1}}'""") == 0
+    for again in ["""-- --env-kwargs '{"a": 2, "b": "x=$y z"}'""", "-- --env-kwargs {}", ""]:
+        with pytest.raises(SystemExit, match=r"other settings .env_kwargs"):
+            run(f"{GRID} {again}")
+    assert len(calls()) == 2
+
+
+def test_json_that_an_older_sweep_recorded_as_text_is_recognised():
+    command = f"""{GRID} --seeds 1 -- --note '{{"a": 1}}'"""
+    run(command)
+    Path("study/a/E-v0/seed-1/sweep.json").write_text(json.dumps({"name": "a", "flags": {"note": '{"a": 1}'}}))
+    assert run(command) == 0 and len(calls()) == 1
+
+
+def test_a_run_of_format_1_is_continued_by_its_own_script_and_refused_by_a_new_one(capsys):
+    zipfile.ZipFile(ROOT / "tests/data/format_1.zip").extractall("old")
+    folder = Path("study/dqn/CartPole-v1/seed-1")
+    folder.parent.mkdir(parents=True)
+    Path("old/dqn").rename(folder)
+    Path("dqn.py").write_bytes((folder / "dqn.py").read_bytes())
+    (folder / "sweep.json").write_text(json.dumps({"name": "dqn", "flags": {}}))
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"finished": False, "total_timesteps": 240}))
+
+    command = "--env-ids CartPole-v1 --seeds 1 --out study"
+    with pytest.raises(SystemExit, match="ran other code"):
+        run(f"{command} --algos dqn")
+    assert run(f"{command} --algos dqn --allow-code-changes -- --no-normalize --max-hold 1") == 1
+    assert "migrate.py" in capsys.readouterr().out
+    assert run(f"{command} --algos dqn.py") == 0
+    assert "1 of 1 runs finished" in capsys.readouterr().out
+
+
 def test_edited_code_is_refused_but_edited_comments_are_not():
     run(GRID)
     Path("a.py").write_text(STAND_IN.replace("Logs its calls", "Notes its calls") + "# a comment\n")
@@ -212,6 +266,17 @@ def test_a_failure_is_named_and_does_not_stop_the_rest(capsys):
 def test_a_mistyped_flag_does_not_block_the_corrected_command():
     assert run(f"{GRID} -- --hubre") == 1
     assert run(f"{GRID} -- --huber") == 0
+
+
+def test_the_summary_gives_the_message_in_tyros_box(capsys):
+    flags = shlex.join(words(**QUICK))
+    assert run(f"--algos dqn --env-ids CartPole-v1 --seeds 1 --out study -- {flags} --hubre") == 1
+    assert "exit code 2: Unrecognized options: --hubre\n" in capsys.readouterr().out
+
+    (job,) = grid(algos=("dqn",), env_ids=("CartPole-v1",), seeds=(1,))
+    with job.log.open("a") as log:
+        print("a later failure", file=log)
+    assert job.last_words() == "a later failure"
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
@@ -273,6 +338,13 @@ def test_runs_get_their_slot_and_their_wandb_group(monkeypatch):
     assert shared == {("3", "study/a/E-v0", "a")}
 
 
+@pytest.mark.parametrize("own", ["", "mine"])
+def test_wandb_names_tell_runs_apart(monkeypatch, own):
+    monkeypatch.setenv("WANDB_NAME", own)
+    run(GRID)
+    assert {call["WANDB_NAME"] for call in calls()} == {f"{own or 'study'}/a/E-v0/seed-{seed}" for seed in (1, 2)}
+
+
 def test_a_real_run_resumes_under_its_wandb_id(monkeypatch):
     for key, value in {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "OMP_NUM_THREADS": "1"}.items():
         monkeypatch.setenv(key, value)
@@ -304,10 +376,10 @@ def test_a_real_run_resumes_under_its_wandb_id(monkeypatch):
     assert steps == sorted(steps) and steps[-1] == 1200
     logs = list(folder.glob("wandb/offline-run-*/run-*.wandb"))
     assert [log.stem for log in logs] == [f"run-{stopped['wandb_id']}"] * 2
-    assert all(b"study/dqn/held:Held-v0" in log.read_bytes() for log in logs)
+    assert all(b"study/dqn/held:Held-v0/seed-1" in log.read_bytes() for log in logs)
 
 
-# Slurm, with stand-ins for its commands; docs/slurm.md shows how to try the real one
+# Slurm, with stand-ins for its commands; docs/development.md shows how to try the real one
 
 
 @pytest.fixture

@@ -12,16 +12,14 @@ import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import tyro
 
-if TYPE_CHECKING or __package__:
-    from . import estimates, figures, results
-else:  # started as a file
-    import estimates
-    import figures
-    import results
+if not __package__:  # started as a file: stand in for the package, so that relative imports find the files beside it
+    __package__, __path__ = __name__, [str(Path(__file__).resolve().parent)]
+
+from . import estimates, figures, results
 
 RETURNS = {"eval": "Evaluation return", "train": "Training return"}
 

@@ -6,15 +6,12 @@ The aggregate is that of Agarwal et al. 2021, "Deep reinforcement learning at th
 import csv
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import stats
 
-if TYPE_CHECKING or __package__:
-    from .results import Group, differing, group_by
-else:
-    from results import Group, differing, group_by
+from .results import Group, differing, group_by
 
 RESAMPLES = 2000
 

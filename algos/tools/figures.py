@@ -3,19 +3,15 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-if TYPE_CHECKING or __package__:
-    from .estimates import Aggregate, Curve
-    from .results import group_by
-else:
-    from estimates import Aggregate, Curve
-    from results import group_by
+from .estimates import Aggregate, Curve
+from .results import group_by
 
 STYLE: Any = {
     "text.parse_math": False,  # a $ in a name is a $

@@ -1,6 +1,7 @@
 """One run of a sweep: where it lives, whether it may join the runs already there, and how it starts or resumes."""
 
 import json
+import math
 import os
 import re
 import shlex
@@ -9,15 +10,12 @@ import subprocess
 import sys
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING or __package__:
-    from . import run_folder
-else:
-    import run_folder
+from . import run_folder
 
 
 def split_flags(words: Sequence[str]) -> dict[str, list[str]]:
@@ -38,16 +36,23 @@ def flag_value(words: Sequence[str]) -> Any:
     """A flag's value as config.json would hold it, so that `--steps 1e5` equals `--steps=100_000`."""
     flag, equals, attached = words[0].partition("=")
     texts = [attached, *words[1:]] if equals else words[1:]
-    if not texts:
-        return not flag.startswith(("--no-", "--no_"))
-    values = [_literal(text) for text in texts]
+    values = [literal(text) for text in texts] or [not flag.startswith(("--no-", "--no_"))]
     return values[0] if len(values) == 1 else values
 
 
-def _literal(text: str) -> Any:
-    if re.fullmatch(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?", text):
-        return int(float(text)) if float(text).is_integer() else float(text)
+def literal(text: str) -> Any:
+    with suppress(ValueError):
+        if text.lstrip().startswith("{"):
+            return json.loads(text)
+        if math.isfinite(number := float(text)):
+            return int(number) if number.is_integer() else number
     return {"true": True, "false": False, "none": None}.get(text.lower(), text)
+
+
+def recorded_flags(folder: Path) -> dict[str, Any]:
+    """The learning flags that a sweep gave this run. An older sweep recorded a JSON value as text."""
+    flags = run_folder.read_json(folder / run_folder.SWEEP_FILE)["flags"]
+    return {key: literal(value) if isinstance(value, str) else value for key, value in flags.items()}
 
 
 def folder_name(text: str) -> str:
@@ -105,8 +110,7 @@ class Job:
         for folder in filter(run_folder.is_started, sorted(self.folder.parent.glob("seed-*"))):
             if not (folder / run_folder.SWEEP_FILE).exists():
                 raise ValueError(f"{folder} holds a run that no sweep started; move it, or use another --out")
-            config = run_folder.read_json(folder / "config.json")
-            given = run_folder.read_json(folder / run_folder.SWEEP_FILE)["flags"]
+            config, given = run_folder.read_config(folder), recorded_flags(folder)
             wanted = self.learning_flags | {"env_id": self.env_id, "algorithm": self.script.stem}
             # A flag that is left out now means the script's default, which only the script knows.
             changes = [f"{key}: {given[key]} there, not given now" for key in given if key not in wanted]
@@ -116,12 +120,8 @@ class Job:
                 raise ValueError(
                     f"{folder} has other settings ({'; '.join(changes)}); use another --out, or name a variant"
                 )
-            copied = (folder / "metrics.jsonl").exists()  # which a script opens once its copy is complete
-            if (
-                self.code
-                and copied
-                and run_folder.code_that_ran(folder, self.script.stem) not in (self.code, "unknown")
-            ):
+            copied = self.code and (folder / "metrics.jsonl").exists()  # a script opens it once its copy is complete
+            if copied and run_folder.code_that_ran(folder, self.script.stem) not in (self.code, "unknown"):
                 raise ValueError(
                     f"{folder} ran other code than {self.script} has now; use another --out, rename the script, "
                     "or pass --allow-code-changes if the edit does not affect learning"
@@ -147,20 +147,29 @@ class Job:
             words += [word for flag in self.flags.values() for word in flag]
         command = [sys.executable, "-u", str(self.script), *words]
         wandb = {"WANDB_RUN_GROUP": f"{self.out.name}/{self.name}/{self.env_id}", "WANDB_JOB_TYPE": self.name}
+        # One WANDB_NAME for all runs would not tell them apart, so a user's own only begins each name.
+        run_name = f"{os.environ.get('WANDB_NAME') or self.out.name}/{self.name}/{self.env_id}/seed-{self.seed}"
         with self.log.open("a", encoding="utf-8") as log:
             print("$", shlex.join(command), file=log, flush=True)
             return subprocess.Popen(
                 command,
-                env={**wandb, **os.environ, **env},
+                env={**wandb, **os.environ, "WANDB_NAME": run_name, **env},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
             )
 
+    def last_words(self) -> str:
+        """The log's last line or, if it ends with a box in which tyro refuses a flag, that box's first paragraph."""
+        lines = run_folder.last_lines(self.log)
+        if box := re.search(r"╭.*\n((?:│ [^─].*\n)+)(?:│.*\n)*╰.*\Z", "\n".join(lines)):
+            return " ".join(box[1].replace("│", " ").split())
+        return "".join(lines[-1:])
+
     def failure(self, exit_code: int) -> str | None:
         """Why the process that has just ended did not finish the run, or None if it did."""
         if exit_code == 0:
             return None if run_folder.is_finished(self.folder) else "the script ended without finishing its run"
         cause = f"exit code {exit_code}" if exit_code > 0 else f"killed by signal {-exit_code}"
-        return f"{cause}: {''.join(run_folder.last_lines(self.log)[-1:])}"
+        return f"{cause}: {self.last_words()}"

@@ -5,15 +5,12 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import polars as pl
 
-if TYPE_CHECKING or __package__:
-    from . import run_folder
-else:
-    import run_folder
+from . import run_folder
 
 METRICS = {"eval": "eval/episodic_return", "train": "charts/episodic_return"}
 

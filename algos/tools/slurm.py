@@ -6,14 +6,10 @@ import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING or __package__:
-    from . import run_folder
-    from .job import Job, caught_signals
-else:
-    import run_folder
-    from job import Job, caught_signals
+from . import run_folder
+from .job import Job, caught_signals, recorded_flags
 
 JOB_ID_FILE = "slurm_job_id.txt"
 
@@ -137,13 +133,12 @@ def submit(jobs: Sequence[Job], resources: Resources, at_once: int | None) -> No
         job_id = "".join(run_folder.last_lines(job.folder / JOB_ID_FILE))
         if job_id in queued:
             waiting = not run_folder.is_started(job.folder)  # so no config.json could be checked
-            if waiting and run_folder.read_json(job.folder / run_folder.SWEEP_FILE)["flags"] != job.learning_flags:
+            if waiting and recorded_flags(job.folder) != job.learning_flags:
                 raise ValueError(f"{job} is queued with other settings; `scancel {job_id}`, or use another --out")
             print(f"In the queue as {job_id}, at {run_folder.progress(job.folder):.0%}: {job}")
             continue
         if job_id:
-            last_words = "".join(run_folder.last_lines(job.log)[-1:])
-            print(f"STOPPED {job}\n  {last_words}\n  logs: {job.log} and {logs / job_id}_0_log.out")
+            print(f"STOPPED {job}\n  {job.last_words()}\n  logs: {job.log} and {logs / job_id}_0_log.out")
         wanted.append(job)
     if not wanted:
         return

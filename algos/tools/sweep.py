@@ -17,19 +17,17 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import tyro
 from tqdm import tqdm
 
-if TYPE_CHECKING or __package__:
-    from . import run_folder
-    from .job import Job, caught_signals, split_flags
-    from .slurm import Resources, submit
-else:  # started as a file
-    import run_folder
-    from job import Job, caught_signals, split_flags
-    from slurm import Resources, submit
+if not __package__:  # started as a file: stand in for the package, so that relative imports find the files beside it
+    __package__, __path__ = __name__, [str(Path(__file__).resolve().parent)]
+
+from . import run_folder
+from .job import Job, caught_signals, split_flags
+from .slurm import Resources, submit
 
 ALGOS = Path(__file__).resolve().parents[1]
 SET_BY_THE_SWEEP = {"env_id", "seed", "run_dir", "resume", "evaluate"}

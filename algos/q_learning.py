@@ -1,6 +1,6 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = ["gymnasium>=1.4", "matplotlib>=3.11", "numpy>=2.4", "tyro>=1.0.17", "wandb>=0.32"]
+# dependencies = ["gymnasium>=1.4", "matplotlib>=3.11", "numpy>=2.4", "pydantic>=2.12", "tyro>=1.0.17", "wandb>=0.32"]
 # ///
 """Tabular Q-learning (Watkins, 1989), the root of the lineage, and Double Q-learning (van Hasselt, 2010).
 
@@ -14,8 +14,11 @@ A max over noisy estimates is too high on average. --double keeps two tables: on
     python algos/q_learning.py --env-id CliffWalking-v1
 """
 
+import os
+import re
 import sys
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any
@@ -23,62 +26,45 @@ from typing import Annotated, Any
 import gymnasium as gym
 import numpy as np
 import tyro
+from gymnasium.envs.toy_text import CliffWalkingEnv, FrozenLakeEnv
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt, ValidationError
 
 Array = NDArray[Any]  # shapes: T tables (one, or two with --double), S states, A actions
 Env = gym.Env[Any, Any]
+Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
-def integer(words: list[str]) -> int:
-    if not float(words[0]).is_integer():
-        raise ValueError(f"{words[0]} is not a whole number")
-    return int(float(words[0]))
+class Args(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+    """Tabular Q-learning: after each step, move Q(s, a) towards the reward plus the best next value."""
+
+    env_id: str = "FrozenLake-v1"  # a Gymnasium id with discrete observations and actions; your own as module:Name-v0
+    total_timesteps: PositiveInt = 300_000  # length of the run, in steps
+    seed: NonNegativeInt = 1  # fixes the exploration and the environment
+    double: bool = False  # Double Q-learning
+    learning_rate: Fraction = 0.1  # the step size
+    gamma: Fraction = 0.99  # discount per step
+    start_e: Fraction = 1.0  # chance of a random action at the start
+    end_e: Fraction = 0.1  # and after the decay
+    exploration_steps: NonNegativeInt = 150_000  # steps that the decay takes
+    eval_episodes: NonNegativeInt = 100  # greedy episodes after training; 0 turns evaluation off
+    track: bool = False  # also log to Weights & Biases
+    wandb_project_name: str = Field(default_factory=lambda: os.getenv("WANDB_PROJECT", "dqn-lineage"))  # its project
+    wandb_entity: str | None = None  # its team
+    run_dir: Path | None = None  # a new or empty folder for the results; by default a new one under runs/
+
+    def __init__(self, **flags: Any) -> None:
+        try:
+            super().__init__(**flags)
+        except ValidationError as invalid:
+            error = invalid.errors()[0]
+            raise Refusal(f"--{str(error['loc'][0]).replace('_', '-')}: {error['msg']}") from invalid
 
 
-Int = Annotated[  # an integer flag that also takes 1e5
-    int, tyro.constructors.PrimitiveConstructorSpec(1, "INT", integer, lambda x: type(x) is int, lambda x: [str(x)])
-]
-
-
-@dataclass
-class Args:
-    env_id: str = "FrozenLake-v1"
-    """a Gymnasium environment with discrete observations and actions; your own is module:Name-v0"""
-    total_timesteps: Int = 300_000
-    """steps to train for"""
-    seed: Int = 1
-    """seeds the agent and the environment"""
-    run_dir: Path | None = None
-    """a new or empty folder for the plot and the table (default: a new one under runs/)"""
-    double: bool = False
-    """Double Q-learning"""
-    learning_rate: float = 0.1
-    """the step size α"""
-    gamma: float = 0.99
-    """the discount γ"""
-    start_e: float = 1.0
-    """the chance ε of a random action at the start"""
-    end_e: float = 0.1
-    """ε once it has decayed"""
-    exploration_steps: Int = 150_000
-    """steps over which ε decays"""
-    eval_episodes: Int = 100
-    """greedy episodes after training (0 turns evaluation off)"""
-    track: bool = False
-    """log to Weights & Biases"""
-    wandb_project_name: str = "dqn-lineage"
-    """the project to log to"""
-    wandb_entity: str | None = None
-    """the team or user that owns the project"""
-
-    def __post_init__(self) -> None:
-        for name in ("learning_rate", "gamma", "start_e", "end_e"):
-            if not 0 <= getattr(self, name) <= 1:
-                raise ValueError(f"--{name.replace('_', '-')} must be between 0 and 1")
-        for name, least in {"total_timesteps": 1, "seed": 0, "exploration_steps": 0, "eval_episodes": 0}.items():
-            if getattr(self, name) < least:
-                raise ValueError(f"--{name.replace('_', '-')} must be at least {least}")
+def learn(q: Array, state: int, action: int, reward: float, next_state: int, discount: float, alpha: float) -> None:
+    """Q-learning on a table q (S, A), in place. The discount is γ, or 0 after a termination."""
+    q[state, action] += alpha * (reward + discount * q[next_state].max() - q[state, action])
 
 
 def epsilon_greedy(values: Array, epsilon: float, rng: np.random.Generator) -> Any:
@@ -89,8 +75,11 @@ def epsilon_greedy(values: Array, epsilon: float, rng: np.random.Generator) -> A
 
 
 def update(q: Array, transition: tuple[Any, ...], learning_rate: float, rng: np.random.Generator) -> None:
-    """Learn from a transition (or arrays of them, in distinct states), changing the tables q (T, S, A) in place."""
-    state, action, reward, next_state, discount = transition  # the discount is γ, or 0 after a termination
+    """Double Q-learning on tables q (T, S, A), in place; with one table it equals `learn`.
+
+    The transition may hold arrays, in distinct states, so that an experiment can advance many runs at once.
+    """
+    state, action, reward, next_state, discount = transition
     learner = rng.integers(len(q), size=np.shape(state))  # a coin flip between two tables
     judge = len(q) - 1 - learner  # the other table; a lone table judges its own choice, which is the max
     best = epsilon_greedy(q[learner, next_state], 0, rng)
@@ -129,7 +118,10 @@ def train(args: Args) -> Array:
         action = epsilon_greedy(q[:, state].sum(0), epsilon, rng)
         next_state, reward, terminated, truncated, _ = env.step(action)
         discount = 0 if terminated else args.gamma  # a time limit is no part of the task, so it still bootstraps
-        update(q, (state, action, reward, next_state, discount), args.learning_rate, rng)
+        if args.double:
+            update(q, (state, action, reward, next_state, discount), args.learning_rate, rng)
+        else:
+            learn(q[0], state, action, float(reward), next_state, discount, args.learning_rate)
         visited[state] = True
         state = env.reset()[0] if terminated or truncated else next_state
 
@@ -150,6 +142,7 @@ def train(args: Args) -> Array:
     if tracker:
         tracker.log(summary)
         tracker.finish()
+    draw_grid(env.unwrapped, values, visited, folder / "grid.png")
     report(summary, rows, values, folder)
     return values
 
@@ -173,17 +166,16 @@ def evaluate(env: Env, q: Array, exact: Array | None, args: Args, rng: np.random
 
 def make_env(args: Args) -> tuple[Env, tuple[int, int], Array | None]:
     """The environment with its states and actions numbered from 0, the table's shape, and Q* if it has a model."""
-    try:
+    sys.path += {os.getcwd()} - set(sys.path)  # where a user's own module is most likely to be
+    with refusing(f"cannot make --env-id {args.env_id} (register your own, and name it like module:Name-v0)"):
         env = gym.make(args.env_id)
-    except (gym.error.Error, ImportError, ValueError) as error:
-        sys.exit(f"Cannot make --env-id {args.env_id}: {error}")
     space, actions = env.observation_space, env.action_space
     parts: Any = space if isinstance(space, gym.spaces.Tuple | gym.spaces.MultiDiscrete) else [space]
     if not isinstance(actions, gym.spaces.Discrete) or not all(isinstance(p, gym.spaces.Discrete) for p in parts):
-        sys.exit(f"A table needs discrete observations and actions, unlike {args.env_id}'s. Try Taxi-v4, or dqn.py.")
+        raise Refusal(f"a table needs discrete observations and actions, unlike {args.env_id}'s; try Taxi-v4 or dqn.py")
     starts, sizes = np.array([(part.start, part.n) for part in parts]).T
     if sizes.prod(dtype=float) * actions.n > 1e8:
-        sys.exit(f"{args.env_id} has too many states for a table. Try dqn.py.")
+        raise Refusal(f"{args.env_id} has too many states for a table; try dqn.py")
     has_model = hasattr(env.unwrapped, "P") and len(parts) == 1 and starts[0] == actions.start == 0
     exact = exact_values(env.get_wrapper_attr("P"), args.gamma) if has_model else None
     if env.spec and not env.spec.max_episode_steps:  # CliffWalking would let a poor policy walk for ever
@@ -193,30 +185,12 @@ def make_env(args: Args) -> tuple[Env, tuple[int, int], Array | None]:
     return gym.wrappers.RecordEpisodeStatistics(env), (int(sizes.prod()), int(actions.n)), exact
 
 
-def start_run(args: Args) -> tuple[Path, Any]:
-    """A folder that holds nothing yet, and the wandb run if there is one."""
-    folder = args.run_dir or Path("runs", f"q_learning_{datetime.now():%Y%m%d_%H%M%S_%f}")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        sys.exit(f"Cannot create {folder}: {error.strerror}. Choose another --run-dir.")
-    if any(folder.iterdir()):
-        sys.exit(f"{folder} is not empty. Choose another --run-dir.")
-    if not args.track:
-        return folder, None
-    try:
-        import wandb
-
-        tracker = wandb.init(project=args.wandb_project_name, entity=args.wandb_entity, config=asdict(args))
-    except Exception as error:
-        sys.exit(f"Cannot --track: {error}\nInstall wandb and run `wandb login`, or set WANDB_MODE=offline.")
-    tracker.define_metric("*", step_metric="global_step")
-    return folder, tracker
-
-
 def report(summary: dict[str, float], rows: list[dict[str, float]], q: Array, folder: Path) -> None:
     for name, value in summary.items():
         print(f"{name:24}{value:10.{0 if name == 'global_step' else 3}f}")
+    if {"charts/episodic_return", "eval/episodic_return"} <= summary.keys():
+        print("Why the returns can differ: charts/ is the last 100 training episodes, in which the table still changed")
+        print("and an action was random with chance epsilon. eval/ always takes the final table's best action.")
     curves = [name for name in rows[-1] if name != "global_step"]
     figure = Figure(figsize=(4 * len(curves), 3), layout="constrained")
     for axes, name in zip(figure.subplots(1, len(curves), squeeze=False)[0], curves, strict=True):
@@ -225,8 +199,68 @@ def report(summary: dict[str, float], rows: list[dict[str, float]], q: Array, fo
         axes.locator_params(nbins=4)
     figure.savefig(folder / "plot.png")
     np.save(folder / "q.npy", q)
-    print(f"Saved plot.png and q.npy in {folder}")
+    print(f"Saved {', '.join(sorted(os.listdir(folder)))} in {folder}")
+
+
+def draw_grid(env: object, q: Array, visited: Array, path: Path) -> None:
+    """Each cell's value, and an arrow for each of its best actions, if the environment is a grid that we know."""
+    if isinstance(env, FrozenLakeEnv):
+        cells, arrows = np.array(env.desc, str), np.array([*"←↓→↑"])
+    elif isinstance(env, CliffWalkingEnv):
+        cells, arrows = np.array([*"F" * 36, "S", *"C" * 10, "G"]).reshape(4, 12), np.array([*"↑→↓←"])
+    else:
+        return
+    inches = min(0.8, 24 / max(cells.shape))  # of one cell
+    figure = Figure(figsize=(inches * cells.shape[1] + 0.5, inches * cells.shape[0] + 0.5), layout="constrained")
+    axes = figure.subplots()
+    axes.imshow(np.where(visited, q.max(1), np.nan).reshape(cells.shape), cmap="viridis", alpha=0.6)
+    axes.set(title="max Q and the greedy actions", xticks=[], yticks=[], facecolor="0.95")
+    for state, ((row, column), cell) in enumerate(np.ndenumerate(cells)):
+        name, best = {"S": "start ", "H": "hole", "C": "cliff", "G": "goal"}.get(cell, ""), q[state].max()
+        text = f"{name}{''.join(arrows[q[state] == best])}\n{best:.2f}" if visited[state] else name
+        axes.text(column, row, text, ha="center", va="center", size=14 * inches)
+    figure.savefig(path)
+
+
+def start_run(args: Args) -> tuple[Path, Any]:
+    """A folder that holds nothing yet, and the wandb run if there is one."""
+    folder = args.run_dir or Path("runs", f"q_learning_{datetime.now():%Y%m%d_%H%M%S_%f}")
+    with refusing(f"cannot start in {folder} (choose another --run-dir)"):
+        folder.mkdir(parents=True, exist_ok=True)
+        if any(folder.iterdir()):
+            raise Refusal("it is not empty")
+    if not args.track:
+        return folder, None
+    with refusing("cannot --track (install wandb and run `wandb login`, or set WANDB_MODE=offline)"):
+        import wandb
+
+        tracker = wandb.init(project=args.wandb_project_name, entity=args.wandb_entity, config=dict(args))
+    tracker.define_metric("*", step_metric="global_step")
+    return folder, tracker
+
+
+class Refusal(SystemExit, Exception):
+    """A problem for the user to fix. Uncaught, it ends the program with its message and no traceback."""
+
+
+@contextmanager
+def refusing(message: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise Refusal(f"{message}: {' '.join(str(error).split())}") from error
+
+
+def parse_args(argv: list[str]) -> Args:
+    """Also reads 1e5 as an integer, and --track=False, which is how a W&B Sweeps agent writes a switch."""
+    words = [
+        re.sub(r"^--(?!wandb|run)(.+)=(True|(False))$", lambda m: f"--{'no-' * bool(m[3])}{m[1]}", w) for w in argv
+    ]
+    registry, read = tyro.constructors.ConstructorRegistry(), lambda w: int(w[0]) if w[0].isdigit() else float(w[0])
+    spec = tyro.constructors.PrimitiveConstructorSpec(1, "INT", read, lambda _: True, lambda value: [str(value)])
+    registry.primitive_rule(lambda info: spec if info.type is int else None)
+    return tyro.cli(Args, args=words, default=Args(), registry=registry)
 
 
 if __name__ == "__main__":
-    train(tyro.cli(Args, description=__doc__))
+    train(parse_args(sys.argv[1:]))

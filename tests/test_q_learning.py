@@ -1,6 +1,6 @@
 """Tabular Q-learning: the update by hand, exact values, learning, and the command line."""
 
-import runpy
+import os
 import shutil
 import subprocess
 import sys
@@ -39,19 +39,28 @@ def train(monkeypatch, tmp_path):
             spec = gym.envs.registration.EnvSpec("Mine-v0", lambda env=env_id: env, disable_env_checker=True)
             monkeypatch.setitem(gym.registry, env_id := spec.id, spec)
         defaults = {"total_timesteps": 300, "learning_rate": 1, "eval_episodes": 1}
-        return q_learning.train(q_learning.Args(env_id, **defaults | flags))
+        return q_learning.train(q_learning.Args(env_id=env_id, **defaults | flags))
 
     return call
 
 
 def summary(output):
-    return {name: float(value) for name, value in map(str.split, output.splitlines()[:-1])}
+    return {name: float(value) for name, value in map(str.split, output.split("Why")[0].split("Saved")[0].splitlines())}
 
 
 def test_the_update_by_hand():
-    q = np.array([[[2.0, 0], [4, 10]]])
-    q_learning.update(q, (0, 0, 1, 1, 0.5), 0.25, np.random.default_rng(0))
-    assert q.tolist() == [[[3, 0], [4, 10]]]  # a quarter of the way from 2 to 1 + 0.5 · 10
+    q = np.array([[2.0, 0], [4, 10]])
+    q_learning.learn(q, 0, 0, 1, 1, 0.5, 0.25)
+    assert q.tolist() == [[3, 0], [4, 10]]  # a quarter of the way from 2 to 1 + 0.5 · 10
+
+
+def test_the_experiments_update_on_one_table_is_the_textbooks():
+    rng, plain, tables = np.random.default_rng(0), np.zeros((4, 3)), np.zeros((1, 4, 3))
+    for _ in range(300):
+        transition = rng.integers(4), rng.integers(3), rng.normal(), rng.integers(4), rng.choice([0, 0.9])
+        q_learning.learn(plain, *transition, 0.3)
+        q_learning.update(tables, transition, 0.3, rng)
+    assert plain.all() and np.array_equal(plain, tables[0])
 
 
 def test_double_updates_one_table_whose_choice_the_other_values():
@@ -124,6 +133,44 @@ def test_a_seed_repeats_and_runs_do_not_collide(train, tmp_path):
     assert len(list(tmp_path.glob("runs/*/q.npy"))) == 3
 
 
+@pytest.mark.parametrize("eval_episodes", [0, 1])
+def test_the_two_returns_are_explained_if_there_are_two(train, capsys, eval_episodes):
+    train("FrozenLake-v1", eval_episodes=eval_episodes)
+    assert capsys.readouterr().out.count("Why the returns can differ") == eval_episodes
+
+
+@pytest.mark.parametrize(
+    ("env_id", "options"),
+    [("CliffWalking-v1", {}), ("FrozenLake-v1", {"desc": ["SFFH", "FFFF", "FFFG"], "is_slippery": False})],
+)
+def test_arrows_point_where_the_actions_lead(monkeypatch, env_id, options):
+    monkeypatch.setattr(q_learning.Figure, "savefig", lambda figure, _: texts.extend(figure.axes[0].texts))
+    env = gym.make(env_id, **options).unwrapped
+    width = getattr(env, "ncol", 12)
+    state, moves = width + 1, {-1: "←", 1: "→", -width: "↑", width: "↓"}
+    for action in range(4):
+        q, texts = np.zeros((len(env.P), 4)), []
+        q[state, action] = 0.25
+        q_learning.draw_grid(env, q, q.any(1), None)
+        assert texts[state].get_text() == moves[env.P[state][action][0][1] - state] + "\n0.25"
+        assert texts[state].get_position() == (1, 1)
+        assert (texts[1].get_text(), texts[-1].get_text()) == ("", "goal")  # never visited, so nothing is claimed
+
+
+def test_a_run_on_a_grid_draws_it(train, tmp_path):
+    train("FrozenLake8x8-v1", double=True)
+    assert sorted(path.name for path in tmp_path.glob("runs/*/*")) == ["grid.png", "plot.png", "q.npy"]
+
+
+def test_a_module_in_the_working_folder_is_found(tmp_path):
+    (tmp_path / "corridor.py").write_text(
+        "import gymnasium as gym\n"
+        "gym.register('Corridor-v0', 'gymnasium.envs.toy_text:FrozenLakeEnv', kwargs={'desc': ['SFG']})"
+    )
+    command = [sys.executable, q_learning.__file__, "--env-id", "corridor:Corridor-v0", "--total-timesteps", "1e3"]
+    assert summary(subprocess.check_output(command, cwd=tmp_path, text=True))["eval/episodic_return"] == 1
+
+
 def test_tracking(train, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", wandb := Mock())
     train("FrozenLake-v1", track=True, wandb_project_name="tables")
@@ -131,33 +178,45 @@ def test_tracking(train, monkeypatch):
     (row,) = wandb.init().log.call_args.args
     assert row["global_step"] == 300 and {"losses/q_error", "eval/episodic_return"} < row.keys()
     monkeypatch.setitem(sys.modules, "wandb", None)
-    with pytest.raises(SystemExit, match="Install wandb"):
+    with pytest.raises(SystemExit, match="install wandb"):
         train("FrozenLake-v1", track=True)
 
 
 @pytest.mark.parametrize(
     ("env", "message"),
     [
-        ("Nothing-v0", "Cannot make --env-id"),
-        ("no_such_module:Mine-v0", "Cannot make --env-id"),
-        ("a:b:c", "Cannot make --env-id"),
+        ("Nothing-v0", "cannot make --env-id Nothing-v0 .*module:Name-v0"),
+        ("no_such_module:Mine-v0", "cannot make --env-id"),
+        ("a:b:c", "cannot make --env-id"),
         ("CartPole-v1", "discrete observations and actions"),
         (Constant(Discrete(1), 0, actions=Box(-1, 1)), "discrete observations and actions"),
         (Constant(MultiDiscrete([1000] * 8), None), "too many states"),
     ],
 )
 def test_unfit_environments_are_refused(train, tmp_path, env, message):
-    with pytest.raises(SystemExit, match=message):
+    with pytest.raises(q_learning.Refusal, match=message):
         train(env)
     assert not any(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("flags", ["--total-timesteps 0", "--total-timesteps 1.5", "--gamma nan", "--end-e 2"])
-def test_bad_values_are_refused_by_name(monkeypatch, capsys, flags):
-    monkeypatch.setattr(sys, "argv", ["q_learning.py", *flags.split()])
-    with pytest.raises(SystemExit, match="2"):
-        runpy.run_path(q_learning.__file__, run_name="__main__")
-    assert flags.split()[0] in capsys.readouterr().err
+def test_bad_values_are_refused_in_one_line(flags):
+    with pytest.raises(q_learning.Refusal, match=f"^{flags.split()[0]}: [^\\n]+$"):
+        q_learning.parse_args(flags.split())
+
+
+def test_flags_as_the_deep_scripts_read_them():
+    args = q_learning.parse_args(["--seed", "1e5", "--track=True", "--run-dir=True"])
+    assert (args.seed, args.track, args.run_dir.name) == (100_000, True, "True")
+    assert q_learning.parse_args(["--seed", str(2**63 + 1), "--track=False"]).seed == 2**63 + 1
+    with pytest.raises(q_learning.Refusal, match="--gama"):
+        q_learning.Args(gama=0.9)
+
+
+def test_help_opens_with_the_algorithm_on_a_windows_console():
+    env = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    output = subprocess.check_output([sys.executable, q_learning.__file__, "--help"], env=env, encoding="cp1252")
+    assert output.split("\n\n")[1].startswith("Tabular Q-learning")
 
 
 def test_a_lone_copy_runs_and_never_overwrites(tmp_path):
@@ -166,4 +225,7 @@ def test_a_lone_copy_runs_and_never_overwrites(tmp_path):
     first, second = (subprocess.run(command, cwd=tmp_path, capture_output=True, text=True) for _ in range(2))
     assert summary(first.stdout)["global_step"] == 1000
     assert sorted(path.name for path in tmp_path.glob("out/*")) == ["plot.png", "q.npy"]
-    assert (second.returncode, second.stderr) == (1, "out is not empty. Choose another --run-dir.\n")
+    assert (second.returncode, second.stderr) == (
+        1,
+        "cannot start in out (choose another --run-dir): it is not empty\n",
+    )

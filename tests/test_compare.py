@@ -3,12 +3,15 @@
 import csv
 import json
 import shlex
+import shutil
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
+from helpers import ROOT, SCRIPTS, config, train
 
-from algos.tools import compare, estimates, figures
+from algos.tools import compare, estimates, figures, migrate, run_folder
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +26,7 @@ def write_run(returns, algorithm="dqn", env_id="E-v0", seed=1, *, under="study",
     """A run of 1000 steps with evenly spaced evaluations. Its training returns are their negatives."""
     folder = Path(under, f"run-{len(list(Path(under).glob('run-*')))}")
     folder.mkdir(parents=True)
-    defaults = {"format": 1, "finished": True, "total_timesteps": 1000, "family": "flat", "atari": None, "gamma": 0.99}
+    defaults = {"format": 2, "finished": True, "total_timesteps": 1000, "family": "flat", "atari": False, "gamma": 0.99}
     config = defaults | {"algorithm": algorithm, "env_id": env_id, "seed": seed, "run_dir": str(folder)} | config
     (folder / "config.json").write_text(json.dumps(config))
     (folder / f"{algorithm}.py").write_text(code)
@@ -35,6 +38,12 @@ def write_run(returns, algorithm="dqn", env_id="E-v0", seed=1, *, under="study",
             for row in [{"charts/episodic_return": -value}, {"charts/SPS": 1.5}, {"eval/episodic_return": value}]:
                 print(json.dumps({"global_step": step, "seconds": step * pace / 100, **row}), file=file)
     return folder
+
+
+def log(folder, *rows):
+    with (folder / "metrics.jsonl").open("a") as file:
+        for row in rows:
+            print(json.dumps({"global_step": 1000, "seconds": 10} | row), file=file)
 
 
 def write_atari(score, game, seed=1, sticky=0.25):
@@ -108,7 +117,123 @@ def test_the_interval_of_a_mean_matches_theory_and_repeats():
     assert estimates.mean(values) == estimate
 
 
+# Any metric
+
+
+def test_figures_of_a_metric_of_ones_own(monkeypatch):
+    name, titles, draw = "my/$\\é*", [], figures.draw_curves
+    monkeypatch.setattr(figures, "draw_curves", lambda *args: titles.append(args[3]) or draw(*args))
+    for env_id in ["E-v0", "F-v0"]:
+        log(write_run([1, 2], env_id=env_id), {name: 3e-5}, {name: "text"}, {name: None})
+    write_run([1, 2], "per")
+    report = run(f"--metric '{name}'")
+    assert titles == [name] * 2 and table("curves_steps", "mean") == [("3e-05",)] * 2
+    assert r"my/\$\\é\* over the last" in report and "| 3e-05 " in report
+    assert "Left out study/run-2: it did not log my/" in report
+    assert not Path("study/comparison/iqm.csv").exists()
+
+
+def test_a_metric_that_no_run_has_is_refused_with_a_list():
+    write_run([1])
+    log(write_run([1], "per"), {"my/own": 1, "my/text": "a"})
+    names = "charts/SPS, charts/episodic_return, eval/episodic_return, my/own"
+    with pytest.raises(SystemExit, match=f"^error: no run logged 'my/onw'; the metrics are {names}$"):
+        run("--metric my/onw")
+
+
+# Both formats
+
+
+def test_a_run_of_format_1_and_its_migrated_twin_are_seeds_of_one_method():
+    zipfile.ZipFile(ROOT / "tests/data/format_1.zip").extractall("study")
+    names = sorted(path.name for path in Path("study").iterdir())
+    for name in names:
+        twin = shutil.copytree(Path("study", name), Path("study/twins", name))
+        (twin / "config.json").write_text(json.dumps(config(twin) | {"seed": 2}))
+        assert migrate.migrate(twin)
+    assert "Notes" not in run()
+    assert table("scores", "method", "seeds") == [(name, "2") for name in names]
+
+
+@pytest.mark.parametrize("env_id", ["ALE/Pong-v5", "PongNoFrameskip-v4"])
+def test_both_formats_spell_one_atari_protocol(env_id):
+    older, dqn = env_id.endswith("v4"), SCRIPTS["dqn"]
+    old = {"game": "pong", "repeat_action_probability": 0.0 if older else 0.25, "noop_max": 30 * older}
+    old |= {"use_fire_reset": older, "life_loss_cuts_bootstrap": older, "max_num_frames_per_episode": 108_000}
+    old |= {"frameskip": 4, "maxpool": True, "stack_num": 4, "grayscale": True, "img_height": 84, "img_width": 84}
+    old |= dict.fromkeys(["full_action_space", "reward_clipping", "episodic_life", "life_loss_info"], False)
+    write_run([1], env_id=env_id, seed=1, format=1, atari=old)
+    with dqn.Environments(dqn.Args(env_id=env_id), 1) as envs:
+        write_run([3], env_id=env_id, seed=2, atari=envs.protocol, **run_folder.FORMAT_1_FLAGS)
+    assert "Notes" not in run() and table("scores", "method", "seeds") == [("dqn", "2")]
+
+
+def test_what_a_real_script_records_about_resumes_and_updates():
+    dqn = SCRIPTS["dqn"]
+    train(dqn, Path("study/idle"), learning_starts=500)
+    train(dqn, Path("study/longer"), keep_checkpoint=True)
+    dqn.train(dqn.parse_args(["--resume=study/longer", "--total-timesteps=240", "--log-frequency=20"]))
+    assert "Left out study/idle: it made no update" in run()
+    assert table("scores", "method") == [("dqn [total_timesteps=200 until step 200]",)]
+
+
 # Grouping
+
+
+def test_a_resume_that_changed_learning_keeps_a_run_apart():
+    write_run([1], seed=1, changes=[])
+    write_run([3], seed=2, changes=[{"step": 400, "resume": None}, {"step": 400, "device": "cuda"}])
+    for seed in (3, 4):
+        write_run([50], seed=seed, changes=[{"step": 400, "resume": None}, {"step": 400, "gamma": 0.5}])
+    write_run([70], seed=5, changes=[{"step": 600, "gamma": 0.5}])
+    write_run([90], seed=6, changes=["gamma"])
+    report = run()
+    assert "Kept study/run-2 apart: a resume changed gamma from 0.5 at step 400" in report
+    assert "Left out study/run-5: the changes" in report
+    assert table("scores", "method", "seeds", "mean") == [
+        ("dqn", "2", "2"),
+        ("dqn [gamma=0.5 until step 400]", "2", "50"),
+        ("dqn [gamma=0.5 until step 600]", "1", "70"),
+    ]
+
+
+@pytest.mark.parametrize("other", ["per", "dqn"])
+@pytest.mark.parametrize(
+    ("one", "two", "difference"),
+    [
+        ({"max_episode_steps": 0}, {"max_episode_steps": 50}, "max_episode_steps=50"),
+        ({"env_kwargs": {}}, {"env_kwargs": {"a": 1}}, "env_kwargs={'a': 1}"),
+        ({"atari": {"repeat_action_probability": 0.25}}, {"atari": {"repeat_action_probability": 0}}, "probability=0"),
+        (
+            {"env_id": "ALE/Pong-v5", "atari": {"game": "pong", "noop_max": 0}},
+            {"env_id": "PongNoFrameskip-v4", "atari": {"game": "pong", "noop_max": 30}},
+            "atari.noop_max=30",
+        ),
+    ],
+)
+def test_environments_that_differ_are_pointed_out(other, one, two, difference):
+    write_run([1], **one)
+    write_run([2], other, **two)
+    (note,) = [line for line in run().splitlines() if "are not comparable" in line]
+    assert f"{difference} for {other}" in note
+    assert len(set(table("scores", "env_id", "method"))) == 2
+
+
+def test_the_spelling_of_env_kwargs_splits_nothing():
+    write_run([1], seed=1, env_kwargs={"a": 1, "b": 2})
+    write_run([3], seed=2, env_kwargs={"b": 2.0, "a": 1})
+    write_run([9], seed=3, env_kwargs={})
+    run()
+    assert sorted(table("scores", "mean")) == [("2",), ("9",)]
+
+
+def test_linked_folders_are_followed_once():
+    write_run([1], seed=1)
+    write_run([3], seed=2, under="elsewhere")
+    for name, target in {"linked": "../elsewhere", "twice": "run-0", "loop": ".", "gone": "../unmounted"}.items():
+        Path("study", name).symlink_to(target)
+    assert run().endswith("## Notes\n\n- Skipped study/gone: it is a link that leads nowhere.\n")
+    assert table("scores", "seeds", "mean") == [("2", "2")]
 
 
 def test_runs_with_other_settings_are_never_averaged():
@@ -212,6 +337,19 @@ def test_unfinished_runs_never_get_a_score():
     assert table("scores", "seeds", "mean") == [("1", "4")]
 
 
+def test_a_run_that_made_no_update_is_left_out():
+    log(write_run([1], seed=1), {"charts/updates": 0}, {"charts/updates": 7})
+    log(write_run([9], seed=2), {"charts/updates": 0}, {"eval/episodic_return": 9})
+    assert "Left out study/run-1: it made no update" in run()
+    assert table("scores", "mean") == [("1",)]
+
+
+def test_evaluations_that_were_cut_short_are_pointed_out():
+    log(write_run([1]), *({"eval/episodic_return": 1, "eval/share_cut_short": share} for share in (0, 0.3)))
+    assert "1 of 3 evaluation(s) of study/run-0 were cut short, in up to 30%" in run()
+    assert "cut short" not in run("--returns train")
+
+
 def test_figures_of_a_study_with_no_finished_run():
     write_run([1, 2], finished=False)
     assert "gave it no score" in run("--unfinished --format pdf")
@@ -229,7 +367,7 @@ def test_a_damaged_line_or_a_nan_loss_costs_no_other_row():
     ("file", "content", "reason"),
     [
         ("config.json", "{", "not valid JSON"),
-        ("config.json", '{"format": 2}', "not of format 1"),
+        ("config.json", '{"format": 3}', "not of format 1 or 2"),
         ("config.json", '{"format": 1}', "lacks algorithm"),
         ("config.json", None, "has not started"),
         ("metrics.jsonl", "", "no evaluations (try --returns train)"),
@@ -253,6 +391,8 @@ def test_an_unusable_run_is_named_and_left_out(file, content, reason):
         ("typo", "typo is not a folder"),
         ("--bins 0", "--bins"),
         ("--last 2", "--last"),
+        ("--metric x --returns train", "not both"),
+        ("--metric x", "no runs to compare in study"),
     ],
 )
 def test_an_empty_folder_and_bad_input_are_refused(options, message):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
-from .results import Group, differing, group_by
+from .results import Group, differing, group_by, note
 
 RESAMPLES = 2000
 
@@ -26,7 +26,7 @@ class Curve(NamedTuple):
     group: Group
     steps: np.ndarray
     seconds: np.ndarray  # the mean time at which the seeds reached those steps
-    returns: Estimate
+    values: Estimate
 
 
 class Aggregate(NamedTuple):
@@ -60,14 +60,14 @@ def interquartile_mean(scores_by_env: Sequence[np.ndarray]) -> Estimate:
 
 
 def mean_curve(group: Group) -> Curve:
-    """The mean over all seeds, as far as all of them got. A seed with no return in a bin is interpolated there."""
+    """The mean over all seeds, as far as all of them got. A seed with no value in a bin is interpolated there."""
     curves = [run.curve for run in group.runs]
     bins = np.unique(np.concatenate([curve.bins for curve in curves]))
     shared = bins[(bins >= max(c.bins[0] for c in curves)) & (bins <= min(c.bins[-1] for c in curves))]
-    steps, seconds, returns = np.stack(  # each (bins, seeds)
-        [[np.interp(shared, c.bins, column) for column in (c.steps, c.seconds, c.returns)] for c in curves], axis=-1
+    steps, seconds, values = np.stack(  # each (bins, seeds)
+        [[np.interp(shared, c.bins, column) for column in (c.steps, c.seconds, c.values)] for c in curves], axis=-1
     )
-    estimate = mean(returns) if len(shared) else Estimate(*np.empty((3, 0)))
+    estimate = mean(values) if len(shared) else Estimate(*np.empty((3, 0)))
     return Curve(group, steps.mean(axis=1), seconds.mean(axis=1), estimate)
 
 
@@ -84,13 +84,13 @@ def scale_of(groups: Sequence[Group]) -> tuple[float, float]:
         if scale := atari_scales().get(game):
             return scale
         raise ValueError("no human score is known for it")
-    seen = np.concatenate([run.curve.returns for group in groups for run in group.runs] + [g.scores for g in groups])
+    seen = np.concatenate([run.curve.values for group in groups for run in group.runs] + [g.scores for g in groups])
     if seen.min() == seen.max():
         raise ValueError("all its returns are equal, so it has no scale")
     return seen.min(), seen.max()
 
 
-def aggregate(groups: Sequence[Group], per_env_settings: bool, notes: list[str]) -> list[Aggregate]:
+def aggregate(groups: Sequence[Group], per_env_settings: bool) -> list[Aggregate]:
     """The IQM of normalised final scores, for each suite of several environments and each method that covers it."""
     results = []
     scored = [group for group in groups if len(group.scores)]
@@ -103,21 +103,21 @@ def aggregate(groups: Sequence[Group], per_env_settings: bool, notes: list[str])
             try:
                 scales[env_id] = scale_of(same_env)
             except ValueError as error:
-                notes.append(f"Left {env_id} out of the IQM: {error}.")
+                note(f"Left {env_id} out of the IQM: {error}.")
         scale = "0 = random, 1 = human" if "atari.game" in members[0].settings else "0 = lowest, 1 = highest seen"
         usable = [group for group in members if group.env_id in scales]
         for label, own in sorted(group_by(usable, lambda group: group.label).items()):
             if missing := sorted(scales.keys() - {group.env_id for group in own}):
-                notes.append(f"Left {label} out of the IQM ({suite}): it has no score on {', '.join(missing)}.")
+                note(f"Left {label} out of the IQM ({suite}): it has no score on {', '.join(missing)}.")
                 continue
             if varied := ", ".join(sorted(differing([group.settings for group in own]) - {"env_id", "atari.game"})):
                 reason = f"its environments differ in {varied}"
                 if not per_env_settings:
-                    notes.append(f"Left {label} out of the IQM ({suite}): {reason} (--per-env-settings accepts that).")
+                    note(f"Left {label} out of the IQM ({suite}): {reason} (--per-env-settings accepts that).")
                     continue
-                notes.append(f"The IQM ({suite}) includes {label}, though {reason}.")
+                note(f"The IQM ({suite}) includes {label}, though {reason}.")
             scores = [(group.scores - scales[group.env_id][0]) / np.diff(scales[group.env_id]) for group in own]
             if len({len(seeds) for seeds in scores}) > 1:
-                notes.append(f"The IQM ({suite}) of {label} gives more weight to the environments with more seeds.")
+                note(f"The IQM ({suite}) of {label} gives more weight to the environments with more seeds.")
             results.append(Aggregate(suite, scale, label, len(own), sum(map(len, scores)), interquartile_mean(scores)))
     return results

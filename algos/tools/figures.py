@@ -51,10 +51,10 @@ def draw_curves(
         unit, seconds = ("hours", 3600) if longest > 7200 else ("minutes", 60) if longest > 180 else ("seconds", 1)
         for curve in same_env:
             x, style = curve.seconds / seconds if by_time else curve.steps, styles[curve.group.label]
-            axes.plot(x, curve.returns.value, marker="o" if len(x) <= 12 else "", markersize=3, **style)
-            axes.fill_between(x, curve.returns.low, curve.returns.high, color=style["color"], alpha=0.18, linewidth=0)
+            axes.plot(x, curve.values.value, marker="o" if len(x) <= 12 else "", markersize=3, **style)
+            axes.fill_between(x, curve.values.low, curve.values.high, color=style["color"], alpha=0.18, linewidth=0)
             if len(x) == 1:  # a band would have no width
-                axes.vlines(x, curve.returns.low, curve.returns.high, color=style["color"], alpha=0.4)
+                axes.vlines(x, curve.values.low, curve.values.high, color=style["color"], alpha=0.4)
         axes.set(title=env_id, xlabel=f"Wall time ({unit})" if by_time else "Agent steps")
         axes.set(ylabel="" if place % columns else y_label, xlim=(0, None))
         axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-FORMAT = 1
+FORMATS = (1, 2)  # copies of the older scripts go on writing format 1
 SWEEP_FILE = "sweep.json"  # added by a sweep: the method's name and the learning flags that it was given
 
 # Flags that change how a run is carried out, but not what it learns.

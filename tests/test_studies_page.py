@@ -24,7 +24,7 @@ def blocks(language):
     return re.findall(rf"```{language}\n(.*?)```", PAGE, re.DOTALL)
 
 
-COPY, SWEEP, COMPARE, ABLATIONS = (shlex.split(block.replace("\\\n", "")) for block in blocks("bash"))
+COPY, SWEEP, COMPARE, METRIC, ABLATIONS = (shlex.split(block.replace("\\\n", "")) for block in blocks("bash"))
 
 
 @pytest.fixture(autouse=True)
@@ -47,7 +47,7 @@ def last_value(folder, key):
 
 def test_from_a_copy_of_dqn_to_a_figure():
     run(COPY)
-    old, new = (line[1:] for line in blocks("diff")[0].splitlines())
+    old, new = ("".join(line[1:] for line in blocks("diff")[0].splitlines(True) if line[0] != sign) for sign in "+-")
     source = Path("my_dqn.py").read_text(encoding="utf-8")
     assert source.count(old) == 1
     Path("my_dqn.py").write_text(source.replace(old, new), encoding="utf-8")
@@ -63,6 +63,9 @@ def test_from_a_copy_of_dqn_to_a_figure():
     assert {row["method"] for row in plotted} == {"my_dqn", "dqn", "double_dqn"}
     mine, plain = (last_value(f"runs/study/{name}/CartPole-v1/seed-1", "losses/q_values") for name in ["my_dqn", "dqn"])
     assert mine != plain
+
+    run(METRIC)
+    assert "losses/q_values over the last" in Path(METRIC[-1], "scores.md").read_text()
 
 
 def test_the_variants_have_the_names_and_flags_that_the_page_says(monkeypatch):

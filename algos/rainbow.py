@@ -1,9 +1,7 @@
 # /// script
 # requires-python = ">=3.11"
-# dependencies = [
-#     "torch>=2.11", "gymnasium>=1.4", "ale-py>=0.12.1", "tyro>=1.0.17", "wandb>=0.32", "numpy>=2.4",
-#     "tqdm>=4.70", "psutil>=7.2", "filelock>=3.20", "pygame-ce>=2.5.9", "imageio-ffmpeg>=0.6",
-# ]
+# dependencies = ["torch>=2.11", "gymnasium>=1.4", "ale-py>=0.12.1", "tyro>=1.0.17", "wandb>=0.32", "numpy>=2.4",
+#     "pydantic>=2.12", "psutil>=7.2", "filelock>=3.20", "pygame-ce>=2.5.9", "imageio[ffmpeg]>=2.37"]
 # ///
 """Rainbow (Hessel et al. 2018, "Rainbow: Combining Improvements in Deep Reinforcement Learning"). Parent: c51.py.
 
@@ -13,86 +11,68 @@ a reward back n steps in one update, and noisy layers, whose learned noise explo
 
     m = project(Σ_k<n γ^k r_k + γ^n z, p(s_n, argmax_a Q(s_n, a; θ); θ⁻))        loss = −w Σ_i m_i log p_i(s, a; θ)
 
-    python rainbow.py
-    python rainbow.py --env-id ALE/Breakout-v5 --compile --track
-    python rainbow.py --no-noisy --n-step 1
+    python rainbow.py --env-id ALE/Pong-v5 --track
 """
 
-import argparse
 import copy
-import functools
 import gc
-import importlib
 import json
-import math
 import os
+import random
 import re
 import signal
 import sys
-import threading
 import time
-import uuid
-import warnings
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
-from dataclasses import asdict, dataclass, fields
-from importlib.metadata import version
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple, get_args
+from typing import Annotated, Any, Literal, NamedTuple
 
 import ale_py
 import filelock
 import gymnasium as gym
-import imageio_ffmpeg
+import imageio.v2 as imageio
 import numpy as np
 import psutil
 import torch
-import torch.nn.functional as F
 import tyro
+import wandb
+from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
-from tqdm import tqdm
 
-# ---- Flags ----
-
-Count = Annotated[int, 0, math.inf]  # a type, then the lowest and highest value allowed
-Size = Annotated[int, 1, math.inf]
-Amount = Annotated[float, 0, math.inf]
-Fraction = Annotated[float, 0, 1]
+Few = Annotated[int, Field(ge=1, le=16_384)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Metrics = dict[str, Tensor]
 
 
-def by_family(flat: object, image: object, atari: object) -> Any:
-    """A default that follows the environment: flat observations, small images such as MinAtar's, or Atari."""
-    return (flat, image, atari)
-
-
-@dataclass(frozen=True)
-class Args:
-    """Periods count agent steps, summed over environments. On Atari one step is 4 frames."""
+class Args(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+    """Defaults follow --env-id. Periods count agent steps, summed over environments. On Atari one step is 4 frames."""
 
     env_id: str = "CartPole-v1"  # any Gymnasium id with discrete actions; your own as module:Name-v0
-    total_timesteps: Size = by_family(150_000, 1_000_000, 10_000_000)  # length of the run, in steps
-    seed: Count = 1  # fixes the weights, the exploration, the replay's draws and the environments
-    num_envs: Size = by_family(16, 32, 32)  # environments stepped together; the number of updates stays the same
-    max_episode_steps: Count = 0  # time limit in steps; 0 is the environment's own, or 27,000 if it has none
-
-    hidden_size: Size = by_family(128, 128, 512)  # units in each hidden layer
-    learning_rate: Amount = by_family(3e-3, 2e-3, 6.25e-5)  # Adam's step size
-    anneal_lr: bool = by_family(True, True, False)  # lower the step size linearly to 0 over the run
-    adam_eps: Amount = by_family(1e-8, 1e-4, 1.5e-4)  # added to Adam's denominator
-    max_grad_norm: Amount = by_family(0.0, 10.0, 10.0)  # clip the gradient to this norm; 0 is off
+    env_kwargs: dict[str, Any] = {}  # passed to the environment, such as '{"capacity": 3000}'
+    family: Literal["flat", "image", "atari"] = "flat"  # follows from the observations, and chooses the defaults
+    total_timesteps: PositiveInt = 480_000  # length of the run, in steps
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 1  # fixes the weights, the random draws and the environments
+    num_envs: Few = 48  # environments stepped together; the number of updates stays the same
+    max_episode_steps: NonNegativeInt = 0  # time limit in steps; 0 is the environment's own
+    normalize: bool = True  # standardise observations and scale values, so that their units do not matter
+    hidden_size: Few = 128  # units in each hidden layer
+    learning_rate: NonNegativeFloat = 2e-3  # Adam's step size
+    anneal_lr: bool = True  # lower the step size linearly to 0 over the run
+    adam_eps: PositiveFloat = 1e-8  # added to Adam's denominator
+    max_grad_norm: NonNegativeFloat = 0.0  # clip the gradient to this norm; 0 is off
     gamma: Fraction = 0.99  # discount per step
-    batch_size: Size = by_family(128, 64, 32)  # transitions per update
-    buffer_size: Size = by_family(150_000, 100_000, 1_000_000)  # steps that the replay holds
-    learning_starts: Count = by_family(1_000, 5_000, 20_000)  # steps before the first update
-    train_frequency: Size = by_family(16, 16, 4)  # steps per update
-    target_network_frequency: Size = by_family(256, 4_000, 8_000)  # steps between copies to the target network
-    start_e: Fraction = 1.0  # chance of a random action until learning starts
-    end_e: Fraction = by_family(0.05, 0.1, 0.01)  # and after the decay
-    exploration_steps: Count = by_family(20_000, 100_000, 250_000)  # steps that the decay takes
-    n_atoms: Annotated[int, 2, math.inf] = by_family(101, 51, 51)  # returns that the distribution can take
-    v_min: Annotated[float, -math.inf, math.inf] = by_family(-100.0, -20.0, -10.0)  # the lowest of them
-    v_max: Annotated[float, -math.inf, math.inf] = by_family(100.0, 20.0, 10.0)  # and the highest
+    batch_size: Few = 192  # transitions per update
+    buffer_size: PositiveInt = 480_000  # steps that the replay holds
+    learning_starts: NonNegativeInt = 1_000  # steps before the first update
+    train_frequency: PositiveInt = 24  # steps per update
+    target_network_frequency: PositiveInt = 300  # steps between copies to the target network
+    start_e: Fraction = 1.0  # epsilon, the chance of starting a random action, until learning starts
+    end_e: Fraction = 0.1  # and after the decay
+    exploration_steps: NonNegativeInt = 30_000  # steps that the decay takes
+    max_hold: PositiveInt = 30  # until the decay ends, a random action is repeated for up to this many steps
+    n_atoms: Annotated[Few, Field(ge=2)] = 51  # returns that the distribution can take
+    v_min: float | None = None  # the lowest of them; by default it follows the returns seen (-10 with --no-normalize)
+    v_max: float | None = None  # and the highest
     distributional: bool = True  # learn a distribution over those returns, and not only its mean
     huber: bool = False  # with --no-distributional: Huber loss instead of the squared error
     double: bool = True  # the online network selects the next action
@@ -100,949 +80,574 @@ class Args:
     prioritized: bool = True  # draw transitions by their last loss
     alpha: Fraction = 0.5  # how strongly priorities skew the draws; 0 is uniform
     beta: Fraction = 0.4  # how much of that skew the weights undo at first; rises to 1 over the run
-    n_step: Size = 3  # rewards summed before the bootstrap; 1 is off
-    noisy: bool = True  # explore by noise in the weights; --start-e and --end-e apply only without it
-    noise_scale: Amount = 0.5  # σ₀, the noise that the weights start with
-    small_encoder: bool = False  # on Atari, the two 5×5 convolutions of data-efficient Rainbow
-
-    eval_frequency: Count = by_family(25_000, 100_000, 1_000_000)  # steps between evaluations; 0 is only at the end
-    eval_episodes: Count = 10  # episodes per evaluation; 0 turns evaluation off
+    n_step: Few = 3  # rewards summed before the bootstrap; 1 is off
+    noisy: bool = True  # explore by noise in the weights; epsilon is then 0, except in its decay if --max-hold > 1
+    noise_scale: NonNegativeFloat = 0.5  # the noise that the weights start with
+    small_encoder: bool = False  # on Atari, the two 5x5 convolutions of data-efficient Rainbow
+    eval_frequency: NonNegativeInt = 100_000  # steps between evaluations; 0 is only at the end
+    eval_episodes: Annotated[int, Field(ge=0, le=100_000)] = 10  # episodes per evaluation; 0 turns evaluation off
     eval_e: Fraction = 0.0  # chance of a random action in evaluation
     capture_video: bool = False  # film the first episode of each evaluation
-    log_frequency: Size = by_family(1_000, 5_000, 10_000)  # steps between rows of losses and speed
+    log_frequency: PositiveInt = 5_000  # steps between rows of losses and speed
     track: bool = False  # also log to Weights & Biases
-    wandb_project_name: str = "dqn-lineage"  # its project
+    wandb_project_name: str = Field(default_factory=lambda: os.getenv("WANDB_PROJECT", "dqn-lineage"))  # its project
     wandb_entity: str | None = None  # its team
-
-    run_dir: str | None = None  # the run's folder; by default a new one under runs/
+    run_dir: str | Path | None = None  # the run's folder; by default a new one under runs/
     resume: str | None = None  # continue the run in this folder, with its settings
     evaluate: str | None = None  # evaluate the network in this folder, and do not train
-    checkpoint_seconds: Amount = 300.0  # time between checkpoints
+    checkpoint_seconds: NonNegativeFloat = 300.0  # time between checkpoints
     keep_checkpoint: bool = False  # keep the checkpoint at the end, so that the run can be extended
-
     device: str = "auto"  # cpu, cuda or cuda:N; auto gives images to a GPU if there is one
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"  # auto is bfloat16 for images on a CPU that has it
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"  # auto: TF32 on a GPU, bfloat16 for images on a CPU
     cuda_graphs: bool = True  # capture acting and updating on a GPU; turn it off to debug them
-    compile: bool = False  # torch.compile the loss: slower to start, faster on a GPU
-    family: tyro.conf.Suppress[str] = ""  # whose defaults these are; follows from env_id
+    compile: bool = False  # on a GPU, torch.compile the loss: slower to start, then faster
 
-    def __post_init__(self) -> None:
-        resolve_flags(self)
-        require(self.v_min < self.v_max, "--v-min must be below --v-max")
-        require(not (self.huber and self.distributional), "--huber needs --no-distributional")
-        require(not self.small_encoder or self.family == "atari", "--small-encoder is for Atari")
-
-
-# Flags that a saved network depends on, and a saved replay.
-FIXED_BY_MODEL = ["hidden_size", "n_atoms", "v_min", "v_max", "distributional", "dueling", "noisy", "small_encoder"]
-FIXED_BY_REPLAY = ["env_id", "num_envs", "buffer_size", "prioritized", "alpha", "n_step"]
-
-# ---- Network ----  Shapes: B batch, A actions, N atoms.
-
-
-def make_encoder(args: Args, shape: tuple[int, ...]) -> nn.Sequential:
-    """Layers from one observation, a vector or a (channels, height, width) image, to a vector of features."""
-    if len(shape) == 1:
-        return nn.Sequential(nn.Linear(shape[0], args.hidden_size), nn.ReLU())
-    layers = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]  # the Nature paper's (channels, kernel, stride)
-    if args.small_encoder:
-        layers = [(32, 5, 5), (64, 5, 5)]
-    if min(shape[1:]) < 36:  # too small for those: MinAtar's
-        layers = [(16, 3, 1)]
-    encoder, inputs = nn.Sequential(), shape[0]
-    for channels, kernel, stride in layers:
-        encoder.extend([nn.Conv2d(inputs, channels, kernel, stride), nn.ReLU()])
-        inputs = channels
-    return encoder.append(nn.Flatten())
-
-
-def to_float(obs: Tensor) -> Tensor:
-    """Bytes become [0, 1], and images take the memory layout that convolutions like best."""
-    if obs.dim() == 4:
-        obs = obs.contiguous(memory_format=torch.channels_last)
-    return obs / 255 if obs.dtype == torch.uint8 else obs.float()
+    def __init__(self, **flags: Any) -> None:
+        with refusing("error"):
+            super().__init__(**default_flags(flags) | flags)
+            low, high = -1e-9 if self.v_min is None else self.v_min, 1e-9 if self.v_max is None else self.v_max
+            require(low < high, "--v-min must be below --v-max; one given alone must leave 0 in the range")
+            require(not (self.huber and self.distributional), "--huber needs --no-distributional")
+            require(self.family == "atari" or not self.small_encoder, "--small-encoder is for Atari")
 
 
 class NoisyLinear(nn.Linear):
-    """Weights μ + σ ⊙ (ε_out ε_inᵀ), with fresh noise at every pass in training and none in evaluation."""
+    """Weights μ + σ ⊙ (ε_out ε_inᵀ), with fresh noise ε at every pass in training, and none in evaluation."""
 
     def __init__(self, inputs: int, outputs: int, scale: float) -> None:
         super().__init__(inputs, outputs)
-        self.weight_sigma = nn.Parameter(torch.full_like(self.weight, scale / math.sqrt(inputs)))
-        self.bias_sigma = nn.Parameter(torch.full_like(self.bias, scale / math.sqrt(inputs)))
+        self.weight_sigma = nn.Parameter(torch.full_like(self.weight, scale / inputs**0.5))
+        self.bias_sigma = nn.Parameter(torch.full_like(self.bias, scale / inputs**0.5))
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.training:
             return super().forward(x)
         noise = torch.randn(self.in_features + self.out_features, device=x.device)
-        noise = (noise.sign() * noise.abs().sqrt()).to(x.dtype)
-        noise_in, noise_out = noise[: self.in_features], noise[self.in_features :]
-        # Scaling the inputs and the outputs gives the same result as building the noisy matrix, for less.
-        return super().forward(x) + F.linear(x * noise_in, self.weight_sigma, self.bias_sigma) * noise_out
+        noise_in, noise_out = noise.abs().sqrt().copysign(noise).to(x.dtype).tensor_split([self.in_features])
+        if len(x) > self.in_features:
+            weight = self.weight.addcmul(self.weight_sigma, noise_out.outer(noise_in))
+            return nn.functional.linear(x, weight, self.bias.addcmul(self.bias_sigma, noise_out))
+        # For a batch that is smaller than the matrix, scaling the inputs and the outputs gives the same for less.
+        return super().forward(x) + nn.functional.linear(x * noise_in, self.weight_sigma, self.bias_sigma) * noise_out
 
 
-def dueling(value: Tensor, advantages: Tensor) -> Tensor:
-    """(B, 1, N) and (B, A, N) to (B, A, N): the logits are centred over actions, before any softmax."""
-    return value + advantages - advantages.mean(dim=1, keepdim=True)
-
-
-class QNetwork(nn.Module):
-    def __init__(self, args: Args, shape: tuple[int, ...], n_actions: int) -> None:
+class QNetwork(nn.Module):  # shapes: B batch, A actions, N atoms
+    def __init__(self, args: Args, envs: "Environments", precision: torch.dtype = torch.float32) -> None:
         super().__init__()
-        self.autocast = uses_bfloat16(args)
-        self.encoder = make_encoder(args, shape)
-        features = self.encoder(torch.zeros(1, *shape)).shape[1]
-        linear = functools.partial(NoisyLinear, scale=args.noise_scale) if args.noisy else nn.Linear
-        self.n_outputs = args.n_atoms if args.distributional else 1  # per action: logits, or just Q
-        self.hidden = linear(features, args.hidden_size * (2 if args.dueling else 1))  # half for each stream
-        self.output = linear(args.hidden_size, n_actions * self.n_outputs)  # with dueling, the advantages
+        self.space, self.side, self.start, self.precision = envs.space, envs.side, envs.start, precision
+        self.units, self.encoder = Units(args.normalize, envs.obs), make_encoder(args, envs.obs.shape[1:])
+        linear: Any = (lambda i, o: NoisyLinear(i, o, args.noise_scale)) if args.noisy else nn.Linear
+        self.n_outputs = args.n_atoms if args.distributional else 1  # per action: logits, or else just Q
+        self.hidden = linear(self.encoder(envs.obs.float()).shape[1], args.hidden_size * (2 if args.dueling else 1))
+        self.output = linear(args.hidden_size, envs.n_actions * self.n_outputs)  # with dueling, the advantages
         self.value = linear(args.hidden_size, self.n_outputs) if args.dueling else None
-        self.atoms = nn.Buffer(torch.linspace(args.v_min, args.v_max, args.n_atoms), persistent=False)
+        fixed = torch.linspace(args.v_min or 0, args.v_max or 0, args.n_atoms)  # the ends that flags give
+        scaled = torch.linspace(-10 if args.v_min is None else 0, 10 if args.v_max is None else 0, args.n_atoms)
+        self.fixed, self.scaled = nn.Buffer(fixed, persistent=False), nn.Buffer(scaled, persistent=False)
 
-    def forward(self, obs: Tensor) -> Tensor:
-        with torch.autocast(obs.device.type, torch.bfloat16, cache_enabled=False) if self.autocast else nullcontext():
-            hidden = self.hidden(self.encoder(to_float(obs))).relu()
-        streams = hidden.float().split(self.output.in_features, dim=1)  # float32: the gaps between actions are small
-        logits: Tensor = self.output(streams[0]).view(len(obs), -1, self.n_outputs)  # (B, A, N)
+    @property
+    def atoms(self) -> Tensor:
+        """N evenly spaced returns, from --v-min to --v-max. An end that is not given is at ±10 times the scale."""
+        return self.fixed + self.scaled * self.units.scale
+
+    def forward(self, obs: Tensor) -> Tensor:  # (B, A, N): logits of the atoms' probabilities
+        with torch.autocast(obs.device.type, torch.bfloat16, self.precision == torch.bfloat16, cache_enabled=False):
+            hidden = self.hidden(self.encoder(self.units.standardise(obs))).relu()
+        streams = hidden.float().split(self.output.in_features, dim=1)  # advantages, and with dueling the value
+        logits: Tensor = self.output(streams[0]).view(len(obs), -1, self.n_outputs)
         return logits if self.value is None else dueling(self.value(streams[1])[:, None], logits)
 
     def expectation(self, logits: Tensor) -> Tensor:
-        """The expected return: (..., N) to (...)."""
-        return logits[..., 0] if self.n_outputs == 1 else (logits.softmax(dim=-1) * self.atoms).sum(dim=-1)
+        """The mean return, Q: (..., N) to (...)."""
+        return logits.softmax(dim=-1) @ self.atoms if self.n_outputs > 1 else self.units.scale * logits[..., 0]
 
+    @torch.no_grad()
     def greedy(self, obs: Tensor) -> tuple[Tensor, Tensor]:
-        """The value of the best action, and that action."""
-        values, actions = self.expectation(self(obs)).max(dim=1)
-        return values, actions
+        return self.expectation(self(obs)).max(dim=1)  # the best action's value, and that action
+
+    def act(self, observation: Any) -> int:
+        """The environment's own action for one of its own observations."""
+        return self.start + int(self.greedy(encode(self.space, [observation], self.side).to(self.units.std.device))[1])
 
 
-# ---- Loss ----
+def dueling(value: Tensor, advantages: Tensor) -> Tensor:
+    """V + A − the mean of A over actions. Without that mean, any constant could drift from one stream to the other."""
+    return value + advantages - advantages.mean(dim=1, keepdim=True)
+
+
+def make_encoder(args: Args, shape: tuple[int, ...]) -> nn.Sequential:
+    if len(shape) == 1:
+        return nn.Sequential(nn.Linear(shape[0], args.hidden_size), nn.ReLU())
+    if min(shape[1:]) < 36:  # (channels, height, width) too small for the Nature paper's convolutions, as in MinAtar
+        return nn.Sequential(nn.Conv2d(shape[0], 16, 3), nn.ReLU(), nn.Flatten())
+    convolutions = [nn.Conv2d(shape[0], 32, 8, stride=4), nn.Conv2d(32, 64, 4, stride=2), nn.Conv2d(64, 64, 3)]
+    if args.small_encoder:
+        convolutions = [nn.Conv2d(shape[0], 32, 5, stride=5), nn.Conv2d(32, 64, 5, stride=5)]
+    return nn.Sequential(*[layer for convolution in convolutions for layer in (convolution, nn.ReLU())], nn.Flatten())
 
 
 class Batch(NamedTuple):
     obs: Tensor
     actions: Tensor
-    rewards: Tensor  # the discounted sum over m steps: n, or fewer at the end of an episode
-    discounts: Tensor  # γ^m, or 0 where the episode terminated; a time limit still bootstraps
+    rewards: Tensor  # the discounted sum over k steps: n, or fewer where the episode or the replay ends
+    discounts: Tensor  # γ^k, or 0 where the episode terminated; a time limit still bootstraps
     next_obs: Tensor
+    weights: Tensor  # how much each transition's loss counts
+    slots: Tensor  # where each lies in the replay
 
 
 def take(per_action: Tensor, actions: Tensor) -> Tensor:
-    """Each row's entry for its own action: (B, A, ...) to (B, ...)."""
+    """Each row's entry for its own action: (B, A, N) to (B, N)."""
     return per_action[torch.arange(len(actions), device=actions.device), actions]
 
 
 def project(probs: Tensor, atoms: Tensor, rewards: Tensor, discounts: Tensor) -> tuple[Tensor, Tensor]:
-    """Move each atom's mass to r + γz, and split it between the two atoms around that point: (B, N) to (B, N).
+    """Move each atom's probability to r + γz, and split it between the two atoms around that point: (B, N) to (B, N).
 
-    Also gives the share of each row's mass that landed beyond the atoms, and was clipped to the last one.
-    """
+    Also gives how much of each row landed beyond the atoms, and was clipped to the last one."""
     top = len(atoms) - 1
-    moved = rewards[:, None] + discounts[:, None] * atoms
-    landing = (moved - atoms[0]) * (top / (atoms[-1] - atoms[0]))  # in units of atoms
+    landing = (rewards[:, None] + discounts[:, None] * atoms - atoms[0]) * (top / (atoms[-1] - atoms[0]))  # as an index
     position = landing.clamp(0, top)
-    below = position.long().clamp(0, top - 1)  # never the top atom, so an exact hit keeps its mass too
-    upper_mass = probs * (position - below)
-    projected = torch.zeros_like(probs)
-    projected.scatter_add_(1, below, probs - upper_mass)
-    projected.scatter_add_(1, below + 1, upper_mass)
+    below = position.long().clamp(0, top - 1)  # never the top atom, so that an exact hit on it is kept too
+    upper = probs * (position - below)  # the part for the atom above
+    projected = torch.zeros_like(probs).scatter_add_(1, below, probs - upper).scatter_add_(1, below + 1, upper)
     return projected, (probs * ((landing - position).abs() > 1e-3)).sum(dim=1)
 
 
-def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    return -(targets * logits.log_softmax(dim=1)).sum(dim=1)
+def compute_loss(online: QNetwork, target: QNetwork, batch: Batch, args: Args) -> tuple[Tensor, Tensor, Metrics]:
+    """Each transition's loss and priority, free of the rewards' units, and the metrics whose means are logged."""
+    next_logits = target(batch.next_obs).detach()  # no gradient flows through the target
+    best = online.greedy(batch.next_obs)[1] if args.double else target.expectation(next_logits).argmax(dim=1)
+    next_logits, logits = take(next_logits, best), take(online(batch.obs), batch.actions)  # (B, N)
+    q, scale = online.expectation(logits), online.units.scale
+    if not args.distributional:  # as in per.py
+        errors = (batch.rewards + batch.discounts * target.expectation(next_logits) - q) / scale
+        losses = nn.functional.huber_loss(errors, torch.zeros_like(q), reduction="none") if args.huber else errors**2
+        metrics = {"losses/td_loss": losses * scale**2, "losses/q_values": q, "losses/priority": errors.abs()}
+        return losses, errors.abs(), metrics
+    m, clipped = project(next_logits.softmax(dim=1), target.atoms, batch.rewards, batch.discounts)
+    losses = -(m * logits.log_softmax(dim=1)).sum(dim=1)
+    metrics = {"losses/td_loss": losses, "losses/q_values": q, "losses/clipped_mass": clipped}
+    return losses, losses, metrics | {"losses/priority": losses}
 
 
-def td_loss(q: Tensor, targets: Tensor, huber: bool) -> Tensor:
-    return F.huber_loss(q, targets, reduction="none") if huber else F.mse_loss(q, targets, reduction="none")
+class Priorities(nn.Module):
+    """Each slot's priority to the power α. They lie in a square table: draw a row by its sum, then an entry."""
 
+    def __init__(self, args: Args, ages: Tensor) -> None:
+        super().__init__()
+        self.alpha, self.ages, side = args.alpha, ages, int(len(ages) ** 0.5) + 1
+        self.table = nn.Buffer(torch.zeros(side, side, dtype=torch.float64))  # float32 sums would lose the small ones
+        self.largest = nn.Buffer(torch.ones(1, dtype=torch.float64))  # of all so far, which a new transition is given
+        self.beta = nn.Buffer(torch.tensor(args.beta), persistent=False)
 
-def compute_loss(online: QNetwork, target: QNetwork, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """Each transition's loss, and the metrics whose means are logged."""
-    with torch.no_grad():
-        next_logits = target(batch.next_obs)
-        selector = online(batch.next_obs) if args.double else next_logits
-        next_logits = take(next_logits, target.expectation(selector).argmax(dim=1))  # (B, N)
-    logits = take(online(batch.obs), batch.actions)
-    if not args.distributional:
-        q, targets = online.expectation(logits), batch.rewards + batch.discounts * target.expectation(next_logits)
-        return td_loss(q, targets, args.huber), {"losses/q_values": q, "losses/priority": (targets - q).abs()}
-    targets, clipped = project(next_logits.softmax(dim=1), target.atoms, batch.rewards, batch.discounts)
-    losses, q = cross_entropy(logits, targets), online.expectation(logits.detach())
-    return losses, {"losses/q_values": q, "losses/priority": losses, "losses/clipped_mass": clipped}
+    def put(self, slots: Tensor, entries: Tensor) -> None:
+        self.table.view(-1)[slots] = entries * (self.ages[slots] > 0) + 1e-100  # a reset: only if nothing else
 
+    def update(self, slots: Tensor, priorities: Tensor) -> None:
+        entries = (priorities.detach().double() + 1e-6) ** self.alpha  # so that a zero error can be drawn again
+        self.put(slots, entries)
+        self.largest.clamp_(min=entries.max())
 
-# ---- Replay ----
-
-
-class Step(NamedTuple):
-    """What each environment shows now, and the step that led there."""
-
-    obs: np.ndarray
-    actions: np.ndarray
-    rewards: np.ndarray  # as the learner sees them: clipped on Atari
-    continues: np.ndarray  # false where nothing follows to bootstrap from
-    ages: np.ndarray  # steps since the episode began; 0 is a reset, which no action led to
-    done: np.ndarray  # the episode is over, terminated or truncated
-    scores: np.ndarray  # its raw return so far
+    def draw(self, count: int) -> tuple[Tensor, Tensor]:
+        """Lay the entries end to end, and pick a point in each of `count` equal parts. Gives slots and weights."""
+        parts = torch.arange(count, dtype=torch.float64, device=self.table.device)
+        row_ends = self.table.sum(dim=1).cumsum(dim=0)
+        points = (parts + 1 - torch.rand_like(parts)) / count * row_ends[-1]  # above 0, so never on an empty entry
+        rows = torch.searchsorted(row_ends, points).clamp(max=len(row_ends) - 1)  # first each point's row,
+        ends = self.table.index_select(0, rows).cumsum(dim=1)  # and then its place in that row
+        within = (ends[:, -1] - (row_ends[rows] - points)).clamp(min=1e-200)  # the point's distance into its row
+        slots = (rows * len(row_ends) + torch.searchsorted(ends, within[:, None])[:, 0]).clamp(max=len(self.ages) - 1)
+        entries = self.table.view(-1)[slots]
+        return slots, (entries.min() / entries).pow(self.beta).float()  # the largest weight is 1
 
 
 class Replay:
-    """A ring on the training device with a row per Step and a slot per environment. Each frame is stored once.
+    """A ring on the training device, with a slot for each step of each environment. Each frame is stored once.
 
-    A slot of age 1 or more ends a transition, which began one row earlier. `queue` lists those slots, oldest first.
-    """
+    age       0   1   2   0   1      One environment's slots, `width` apart. A slot holds a frame, and the action and
+    frame     s0  s1  s2  s0  s1     reward that led to it, so it ends a transition that began one slot earlier. Age
+    action    -   a0  a1  -   a0     counts steps since the reset. A reset ends no transition: drawn, it weighs 0."""
 
-    def __init__(self, args: Args, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
-        self.width, self.stack = args.num_envs, 4 if args.family == "atari" else 1
-        self.rows = math.ceil(args.buffer_size / self.width) + self.stack + args.n_step - 1
-        self.size = self.rows * self.width
-        frame = shape[1:] if self.stack > 1 else shape
-        require_memory(self.size, math.prod(frame) * dtype.itemsize, device)
-        self.frames = torch.empty(self.size + 1, *frame, dtype=dtype, device=device)
-        self.frames[-1] = 0  # pads the stacks at the start of an episode
-        self.lags = torch.arange(self.stack - 1, -1, -1, device=device)
-        self.ahead = torch.arange(args.n_step, device=device)
-        self.actions, self.ages, self.queue = torch.zeros(3, self.size, dtype=torch.int64, device=device)
+    def __init__(self, args: Args, envs: "Environments", device: torch.device) -> None:
+        self.args, self.width, self.stack = args, args.num_envs, 4 if envs.atari else 1
+        self.size = (args.buffer_size // self.width + 1 + self.stack) * self.width  # and the frames before the oldest
+        self.frames = envs.obs.new_empty(self.size + 1, *envs.obs.shape[2 if envs.atari else 1 :], device=device)
+        self.frames[-1] = 0  # a blank frame pads the stacks at the start of an episode
+        self.actions, self.ages = torch.zeros(2, self.size, dtype=torch.int64, device=device)
         self.rewards, self.continues = torch.zeros(2, self.size, device=device)
-        self.row, self.totals = 0, [0] * self.rows  # the next row; transitions ever added, as of each row
-        self.first = self.end = 0  # the stretch of the queue that can be sampled
-        self.window = torch.zeros(2, dtype=torch.int64, device=device)  # the same, for captured code to read
+        self.columns = [self.frames, self.actions, self.rewards, self.continues, self.ages]
+        self.added, self.end = 0, torch.zeros(1, dtype=torch.int64, device=device)  # slots so far, on host and device
+        self.priorities = Priorities(args, self.ages).to(device)
 
-    def __len__(self) -> int:
-        return self.end - self.first
-
-    def add(self, step: Step) -> None:
-        slots = slice(self.row * self.width, (self.row + 1) * self.width)
-        upload(self.frames[slots], step.obs[:, -1] if self.stack > 1 else step.obs)
-        upload(self.actions[slots], step.actions)
-        upload(self.rewards[slots], step.rewards)
-        upload(self.continues[slots], step.continues)
-        upload(self.ages[slots], step.ages)
-
-        new, total = slots.start + step.ages.nonzero()[0], self.totals[self.row - 1]
-        start = total % self.size
-        upload(self.queue[start : start + len(new)], new[: self.size - start])
-        if start + len(new) > self.size:  # the queue is a ring too
-            upload(self.queue[: start + len(new) - self.size], new[self.size - start :])
-        self.totals[self.row] = total + len(new)
-        self.first = self.totals[(self.row + self.stack) % self.rows]  # older ones have lost frames to newer rows
-        self.end = self.totals[self.row - len(self.ahead) + 1]  # newer ones still wait for their n steps
-        upload(self.window, np.array([self.first, len(self)]))
-        self.row = (self.row + 1) % self.rows
+    def add(self, envs: "Environments") -> None:
+        row = [envs.obs[:, -1] if envs.atari else envs.obs, envs.actions, envs.rewards, envs.continues, envs.ages]
+        for column, values in zip(self.columns, map(torch.as_tensor, row), strict=True):
+            values = values.to(column.dtype).contiguous().pin_memory() if column.is_cuda else values  # async copy
+            column.narrow(0, self.added % self.size, self.width).copy_(values, non_blocking=True)
+        self.added += self.width
+        self.end.fill_(self.added)
+        newest = torch.arange(self.added - self.width, self.added, device=self.end.device)
+        self.priorities.put(newest % self.size, self.priorities.largest)  # so that each is likely to be drawn soon
+        self.priorities.table.view(-1).index_fill_(0, (newest - self.args.buffer_size) % self.size, 0)  # too old now
 
     def observations(self, slots: Tensor) -> Tensor:
         """What the policy saw at these slots: on Atari, the last four frames of that episode."""
         if self.stack == 1:
-            return self.frames.index_select(0, slots)
-        history = (slots[:, None] - self.lags * self.width) % self.size  # (B, stack)
-        history = history.where(self.lags <= self.ages[slots, None], self.size)
+            return self.frames.index_select(0, slots % self.size)
+        lags = torch.arange(self.stack - 1, -1, -1, device=slots.device)
+        history = (slots[:, None] - lags * self.width) % self.size
+        history = history.where(lags <= self.ages[history[:, -1:]], self.size)
         return self.frames.index_select(0, history.flatten()).view(*history.shape, *self.frames.shape[1:])
 
-    def transitions(self, places: Tensor, gamma: float) -> Batch:
-        """The transitions at these places in the queue."""
-        slots = self.queue[places]
-        obs = self.observations((slots - self.width) % self.size)
+    def sample(self) -> Batch:
+        if self.args.prioritized:
+            slots, weights = self.priorities.draw(self.args.batch_size)
+        else:
+            draws = torch.randint(2**62, (self.args.batch_size,), device=self.end.device)
+            slots = (self.end - 1 - draws % self.end.clamp(max=self.args.buffer_size)) % self.size
+            weights = torch.ones_like(slots, dtype=torch.float32)
         # Follow each transition n steps on. With n = 3 and a time limit after two steps, `inside` is (1, 1, 0),
         # `before` is (1, γ, γ²) and `after` is (γ, γ², γ²): the sum is r₀ + γ r₁, and the bootstrap counts γ².
-        path = (slots[:, None] + self.ahead * self.width) % self.size  # (B, n)
-        inside = self.ages[path] == self.ages[slots, None] + self.ahead  # still the same episode
-        after = torch.where(inside, gamma * self.continues[path], 1).cumprod(dim=1)  # the discount after each step
-        before = F.pad(after[:, :-1], (1, 0), value=1)
-        rewards = (inside * before * self.rewards[path]).sum(dim=1)
-        last = take(path, inside.sum(dim=1) - 1)
-        return Batch(obs, self.actions[slots], rewards, after[:, -1], self.observations(last))
+        ahead = torch.arange(self.args.n_step, device=slots.device)
+        path = (slots[:, None] + ahead * self.width) % self.size  # (B, n)
+        played = ahead * self.width <= (self.end - 1 - slots[:, None]) % self.size  # not beyond the newest slot
+        inside = played & (self.ages[path] == self.ages[path[:, :1]] + ahead)  # and still in the same episode
+        after = torch.where(inside, self.args.gamma * self.continues[path], 1).cumprod(dim=1)  # the discount so far
+        before = nn.functional.pad(after[:, :-1], (1, 0), value=1)
+        is_step, rewards = self.ages[slots] > 0, (inside * before * self.rewards[path]).sum(dim=1)
+        obs = self.observations(slots - is_step * self.width)
+        next_obs = self.observations(slots + (inside.sum(dim=1) - 1) * self.width)
+        return Batch(obs, self.actions[slots], rewards, after[:, -1], next_obs, weights * is_step, slots)
 
-    def draw(self, batch_size: int) -> Tensor:
-        """Places in the queue, uniformly at random."""
-        first, count = self.window.unbind()
-        return (first + torch.randint(2**62, (batch_size,), device=count.device) % count) % self.size
+    def state_dict(self) -> dict[str, Any]:
+        """The filled slots, in pieces that leave a GPU one by one. Without from_dlpack, each would save the whole."""
+        pieces = [piece for column in self.columns for piece in column[: self.added].split(10_000)]
+        return {"added": self.added, "pieces": [torch.utils.dlpack.from_dlpack(piece) for piece in pieces]}
 
-
-def find_in_table(masses: Tensor, fractions: Tensor) -> Tensor:
-    """Lay a table's masses end to end, and give the flat index of the one found at each fraction of the way along.
-
-    This is a sum tree of two levels: find the row by the sums of the rows, then the column inside that row.
-    """
-    rows, columns = masses.shape
-    tiny = torch.finfo(masses.dtype).tiny  # a point at exactly 0 could find an entry with no mass
-    row_ends = masses.sum(dim=1).cumsum(dim=0)
-    points = (fractions.clamp(max=1) * row_ends[-1]).clamp(min=tiny)
-    row = torch.searchsorted(row_ends, points).clamp(max=rows - 1)
-    to_row_end = row_ends[row] - points
-    column_ends = masses.index_select(0, row).cumsum(dim=1)  # (B, columns)
-    points_in_row = (column_ends[:, -1] - to_row_end).clamp(min=tiny)
-    return row * columns + torch.searchsorted(column_ends, points_in_row[:, None])[:, 0]
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.added = saved["added"]
+        for piece, stored in zip(self.state_dict()["pieces"], saved["pieces"], strict=True):
+            piece.copy_(stored)
 
 
-class PrioritizedReplay(Replay):
-    """Gives each place in the queue a mass, its priority to the power α. Places that cannot be sampled have none."""
-
-    def __init__(self, args: Args, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
-        super().__init__(args, shape, dtype, device)
-        self.alpha, self.side = args.alpha, math.ceil(math.sqrt(self.size))
-        self.masses = torch.zeros(self.side**2, dtype=torch.float64, device=device)  # float32 sums lose small ones
-        self.largest = torch.ones((), dtype=torch.float64, device=device)
-
-    def add(self, step: Step) -> None:
-        first, end = self.first, self.end
-        super().add(step)
-        expired = torch.arange(first, self.first, device=self.masses.device) % self.size
-        fresh = torch.arange(end, self.end, device=self.masses.device) % self.size
-        self.masses.index_fill_(0, expired, 0)
-        self.masses[fresh] = self.largest  # so that each new transition is likely to be seen soon
-
-    def draw(self, batch_size: int) -> Tensor:
-        """One place from each of `batch_size` equal slices of the total mass."""
-        slices = torch.arange(batch_size, dtype=torch.float64, device=self.masses.device)
-        places = find_in_table(self.masses.view(self.side, -1), (slices + torch.rand_like(slices)) / batch_size)
-        return places.clamp(max=self.size - 1)  # a NaN must reach the check on the loss, not crash a lookup
-
-    def weights(self, places: Tensor, beta: Tensor) -> Tensor:
-        """Importance weights, scaled so that the batch's largest is 1."""
-        masses = self.masses[places]
-        return (masses.min() / masses).pow(beta).float()
-
-    def prioritize(self, places: Tensor, priorities: Tensor) -> None:
-        masses = (priorities.detach().double() + 1e-6).pow(self.alpha)  # a zero error can still be drawn again
-        self.masses[places] = masses
-        self.largest.clamp_(min=masses.max())
-
-
-# ---- Training ----
-
-
-def epsilon_at(step: int, args: Args) -> float:
-    if args.noisy:
-        return 0.0
-    elapsed = step - args.learning_starts
-    if elapsed >= args.exploration_steps:
-        return args.end_e
-    return args.start_e + (args.end_e - args.start_e) * max(elapsed, 0) / max(args.exploration_steps, 1)
-
-
-def explore(actions: np.ndarray, epsilon: float, n_actions: int, rng: np.random.Generator) -> np.ndarray:
-    """Replace each action, with chance epsilon, by a random one."""
-    coins, picks = rng.random((2, len(actions)))
-    return np.where(coins < epsilon, (picks * n_actions).astype(np.int64), actions)
-
-
-class Agent:
-    def __init__(self, args: Args, envs: "Environments") -> None:
-        self.args, device = args, prepare_device(args)
-        self.online = make_network(args, envs, device)
-        self.target = copy.deepcopy(self.online).requires_grad_(False)
-        self.replay = (PrioritizedReplay if args.prioritized else Replay)(args, envs.shape, envs.dtype, device)
-        self.steps = self.learned = self.updates = 0  # steps taken, steps learned for, updates made
-        self.sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=device))  # metrics since the last log
-
-        # A captured function replays the same kernels on the same memory, so whatever changes must be a tensor.
-        self.obs = torch.zeros(args.num_envs, *envs.shape, dtype=envs.dtype, device=device)
-        self.beta = torch.tensor(args.beta, device=device)
-        rate, graphs = torch.tensor(args.learning_rate, device=device), args.cuda_graphs and device.type == "cuda"
-        self.optimizer = Adam(self.online.parameters(), rate, eps=args.adam_eps)
-        self.loss = torch.compile(self._loss) if args.compile else self._loss
-        self.greedy = captured(self._greedy) if graphs else self._greedy
-        self.update = captured(self._update) if graphs else self._update
-
-    @torch.no_grad()
-    def _greedy(self) -> Tensor:
-        return self.online.greedy(self.obs)[1]
-
-    def _loss(self) -> tuple[Tensor, dict[str, Tensor]]:
-        places = self.replay.draw(self.args.batch_size)
-        batch = self.replay.transitions(places, self.args.gamma)
-        losses, metrics = compute_loss(self.online, self.target, batch, self.args)
-        if not isinstance(self.replay, PrioritizedReplay):
-            return losses.mean(), metrics
-        weights = self.replay.weights(places, self.beta)
-        self.replay.prioritize(places, metrics["losses/priority"])  # the metric, before it is averaged
-        return (weights * losses).mean(), metrics | {"charts/beta": self.beta}
-
-    def _update(self) -> None:
-        loss, metrics = self.loss()
-        self.optimizer.zero_grad()
-        loss.backward()
-        if self.args.max_grad_norm:
-            nn.utils.clip_grad_norm_(self.optimizer.param_groups[0]["params"], self.args.max_grad_norm, foreach=True)
-        self.optimizer.step()
-        for name, values in {"losses/td_loss": loss, **metrics}.items():
-            self.sums[name] += values.detach().mean()
-
-    def act(self, obs: np.ndarray) -> np.ndarray:
-        upload(self.obs, obs)
-        return self.greedy().cpu().numpy()  # the loop's one wait for the GPU
-
-    def learn(self) -> None:
-        """Make the updates and target copies that the steps taken have earned, in the order they fell due."""
-        args = self.args
-        self.beta.fill_(args.beta + (1 - args.beta) * self.steps / args.total_timesteps)
-        if args.anneal_lr:
-            self.optimizer.param_groups[0]["lr"].fill_(args.learning_rate * (1 - self.learned / args.total_timesteps))
-        while self.learned < self.steps and len(self.replay):
-            self.learned += 1
-            if self.learned > args.learning_starts and self.learned % args.train_frequency == 0:
-                self.update()
-                self.updates += 1
-            if self.learned > args.learning_starts and self.learned % args.target_network_frequency == 0:
-                self.target.load_state_dict(self.online.state_dict())
-
-    def store(self, step: Step) -> None:
-        self.replay.add(step)
-        self.steps = min(self.steps + int(np.count_nonzero(step.ages)), self.args.total_timesteps)
-
-    def close(self) -> None:
-        del self.loss, self.greedy, self.update  # they refer back to the agent, and would keep its replay alive
+def explore(greedy: Tensor, envs: "Environments", epsilon: float, max_hold: int = 1) -> np.ndarray:
+    """ε-greedy actions. To get further, a random one can be held for n steps, P(n) ∝ n⁻² (Dabney et al. 2021)."""
+    actions = np.where(envs.holds > 0, envs.actions, greedy.cpu())  # the loop's one wait for a GPU
+    starts = (envs.holds <= 0) & (envs.rng.random(len(actions)) < epsilon)
+    envs.holds = np.where(starts, np.minimum(envs.rng.zipf(2, len(actions)), max_hold), envs.holds) - 1
+    return np.where(starts, envs.rng.integers(envs.n_actions, size=len(actions)), actions)
 
 
 def train(args: Args) -> QNetwork:
-    with ExitStack() as cleanup:
-        envs = cleanup.enter_context(closing(Environments(args, args.num_envs)))
-        cleanup.enter_context(cpu_threads(envs))
-        torch.manual_seed(args.seed)
-        agent = cleanup.enter_context(closing(Agent(args, envs)))
-        run = Run(agent, cleanup)  # with --resume, this loads the checkpoint into the agent
-        rng = np.random.default_rng([args.seed, agent.steps])
-        torch.manual_seed(rng.integers(2**62))
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(args.seed)
+    envs, online, device = prepare(args)
+    target, replay = copy.deepcopy(online).requires_grad_(False), Replay(args, envs, device)
+    target.units = online.units  # the two networks measure observations and returns in the same way
+    gpu, rate = device.type == "cuda", torch.tensor(args.learning_rate, device=device)  # a tensor, for a CUDA graph
+    optimizer = torch.optim.Adam(online.parameters(), rate, eps=args.adam_eps, fused=True, capturable=gpu)
+    loss = torch.compile(compute_loss) if args.compile and gpu else compute_loss
 
-        step = envs.reset(rng)
-        agent.store(step)
-        while agent.steps < args.total_timesteps:
-            envs.send(explore(agent.act(step.obs), epsilon_at(agent.steps, args), envs.n_actions, rng))
-            agent.learn()  # on Atari the emulators run meanwhile
-            step = envs.recv()
-            agent.store(step)
-            run.report(step)
-        agent.learn()
-        run.finish()
-    return agent.online.eval()
+    def act() -> Any:  # each environment's greedy action, for its newest observation
+        return online.greedy(replay.observations(replay.end + torch.arange(-replay.width, 0, device=device)))[1]
 
+    def update() -> Any:
+        batch = replay.sample()  # DQN's first fix
+        losses, priorities, metrics = loss(online, target, batch, args)
+        replay.priorities.update(batch.slots, priorities)
+        optimizer.zero_grad()
+        (batch.weights * losses).mean().backward()
+        if args.max_grad_norm:
+            nn.utils.clip_grad_norm_(online.parameters(), args.max_grad_norm)
+        optimizer.step()
+        for name, values in (metrics | {"weight": torch.ones_like(losses)}).items():  # for the log alone
+            run.sums.setdefault(name, rate.new_zeros(())).add_(values.detach() @ batch.weights)
 
-# The algorithm ends here. The rest is plumbing.
-
-# ---- Plumbing: environments ----
-
-
-@functools.cache
-def inspect_env(env_id: str) -> tuple[gym.envs.registration.EnvSpec, str]:
-    """The environment's registration and its family."""
-    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
-    require(env_id.count(":") < 2, f"cannot make --env-id {env_id}; name your own like module:Name-v0")
-    if ":" in env_id:
-        sys.path.append(os.getcwd())  # where a user's own module is most likely to be
-    if env_id.startswith("MinAtar/") and "MinAtar/Breakout-v0" not in gym.registry:
-        with refusing("MinAtar needs `pip install minatar`", ImportError):
-            importlib.import_module("minatar.gym").register_envs()
-    with refusing(f"cannot make --env-id {env_id}", gym.error.Error, ImportError), gym.make(env_id) as env:
-        spec, space, actions = env.spec, env.observation_space, env.action_space
-    assert spec is not None
-    require(isinstance(actions, gym.spaces.Discrete), f"--env-id {env_id} has actions {actions}; use Discrete ones")
-    require(space.is_np_flattenable, f"--env-id {env_id} has observations {space}; use ones of a fixed size")
-    if isinstance(env.unwrapped, ale_py.AtariEnv):
-        known = re.fullmatch(r"ALE/\w+-v5|\w+NoFrameskip-v4", spec.id)
-        require(known, f"--env-id {env_id}: name an Atari game like ALE/Pong-v5 or PongNoFrameskip-v4")
-        return spec, "atari"
-    return spec, "flat" if channel_axis(space) is None else "image"
-
-
-def channel_axis(space: gym.Space[Any]) -> int | None:
-    """Where an image keeps its channels, or None if this is no image."""
-    if not isinstance(space, gym.spaces.Box) or len(space.shape) != 3:
-        return None
-    axis = 0 if space.shape[0] < min(space.shape[1:]) else 2
-    return axis if np.delete(space.shape, axis).min() >= 3 else None
+    act, update = [captured(f).__next__ if args.cuda_graphs and gpu else f for f in (act, update)]  # only for speed
+    parts = {"online": online, "target": target, "optimizer": optimizer, "replay": replay}
+    with Run(args, envs, **parts, priorities=replay.priorities) as run, envs:
+        replay.add(envs)
+        while run.goes_on():  # it also logs, evaluates and saves
+            decay = min(1, max(0, run.step - args.learning_starts) / max(1, args.exploration_steps))
+            epsilon = run.notes["charts/epsilon"] = args.start_e + decay * (args.end_e - args.start_e)
+            if args.noisy and (decay == 1 or args.max_hold == 1):  # noise is fresh at each step, and holds no action
+                epsilon = run.notes["charts/epsilon"] = 0
+            envs.send(explore(act(), envs, epsilon, args.max_hold if decay < 1 else 1))  # env.step begins here,
+            optimizer.param_groups[0]["lr"].fill_(args.learning_rate * (1 - run.progress if args.anneal_lr else 1))
+            beta = run.notes["charts/beta"] = args.beta + run.progress * (1 - args.beta)
+            replay.priorities.beta.fill_(beta)
+            for _ in range(min(np.count_nonzero(~envs.done), args.total_timesteps - run.step)):  # one per env.step
+                since = run.step - args.learning_starts
+                if since >= 0 and since % args.target_network_frequency == 0:
+                    online.units.fit(replay.sample().obs)  # the observations' mean and deviation
+                    target.load_state_dict(online.state_dict())  # DQN's second fix: θ⁻ ← θ, and then θ⁻ stands still
+                if since >= 0 and since % args.train_frequency == 0:
+                    update()
+                    run.updates += 1
+                run.step += 1
+            replay.add(envs.recv())  # and ends here, so that Atari plays while we learn
+            online.units.scale.clamp_(min=args.normalize * envs.largest_return / 10)  # keeps the outputs within ±10
+    return online.eval()
 
 
-def atari_settings(args: Args) -> dict[str, Any]:
-    """Dopamine's protocol for -v5 ids, and the Nature paper's for -v4 ids."""
-    spec = inspect_env(args.env_id)[0]
-    older = spec.version == 4
-    protocol: dict[str, Any] = {
-        "game": spec.kwargs["game"],
-        "repeat_action_probability": 0.0 if older else 0.25,
-        "noop_max": 30 if older else 0,
-        "use_fire_reset": older,
-        "life_loss_cuts_bootstrap": older,
-        "max_num_frames_per_episode": 4 * (args.max_episode_steps or 27_000),
-    }
-    frames = {"frameskip": 4, "maxpool": True, "stack_num": 4, "grayscale": True, "img_height": 84, "img_width": 84}
-    off = {"full_action_space": False, "reward_clipping": False, "episodic_life": False, "life_loss_info": False}
-    return protocol | frames | off
+# The algorithm ends here. The rest is plumbing: units, environments, evaluation, device, run folder and command line.
+SCRIPT = Path(globals().get("__file__", "notebook.py"))
+FIXED_BY_MODEL = ["family", "normalize", "hidden_size", "n_atoms", "v_min", "v_max"]  # what a saved network depends on
+FIXED_BY_MODEL += ["distributional", "dueling", "noisy", "small_encoder"]
+FIXED_BY_REPLAY = ["env_id", "env_kwargs", "num_envs", "buffer_size", "prioritized", "alpha"]  # and a saved replay
+IMAGE = {"total_timesteps": 1e6, "num_envs": 32, "adam_eps": 1e-4, "batch_size": 64, "buffer_size": 1e5, "max_hold": 1}
+IMAGE |= {"learning_starts": 5e3, "train_frequency": 16, "target_network_frequency": 4e3, "exploration_steps": 1e5}
+ATARI = IMAGE | {"total_timesteps": 1e7, "normalize": False, "hidden_size": 512, "batch_size": 32, "buffer_size": 1e6}
+ATARI |= {"learning_starts": 2e4, "train_frequency": 4, "target_network_frequency": 8e3, "exploration_steps": 2.5e5}
+ATARI |= {"end_e": 0.01, "eval_e": 0.001, "eval_frequency": 1e6, "anneal_lr": False, "log_frequency": 1e4}
+ATARI |= {"learning_rate": 6.25e-5, "adam_eps": 1.5e-4}
+ATARI |= {"eval_e": 0, "max_grad_norm": 10}  # this paper's
 
 
-class Environments:
-    """Environments of any family, seen alike. One that has ended ignores its next action and resets."""
+class Units(nn.Module):
+    def __init__(self, on: bool, obs: Tensor) -> None:
+        """A problem's own scales, measured as it is played, so that the layers see the same numbers in any units."""
+        super().__init__()
+        self.on, self.divisor, shape = on, 255 if obs.dtype == torch.uint8 else 1, (obs.shape[1], 1, 1)[: obs.dim() - 1]
+        self.sums = nn.Buffer(torch.zeros(3, *shape, dtype=torch.float64), persistent=on)  # of 1, x and x², by feature
+        self.mean, self.std = nn.Buffer(torch.zeros(shape), persistent=on), nn.Buffer(torch.ones(shape), persistent=on)
+        self.scale = nn.Buffer(torch.tensor(1e-12 if on else 1.0), persistent=on)  # Q is this times the layers' output
 
-    def __init__(self, args: Args, count: int, film: bool = False) -> None:
-        self.atari, self.life_loss_cuts = args.family == "atari", False
-        self.envs: Any
-        if self.atari:
-            settings: dict[str, Any] = atari_settings(args) | {
-                "num_envs": count,
-                "num_threads": min(count, torch.get_num_threads()),
-            }
-            if film:
-                settings |= {"grayscale": False, "img_height": 210, "img_width": 160}
-            self.life_loss_cuts = settings.pop("life_loss_cuts_bootstrap")
-            self.envs = ale_py.AtariVectorEnv(**settings, autoreset_mode="NextStep")
-        else:
-            spec = inspect_env(args.env_id)[0]
-            limit = args.max_episode_steps or spec.max_episode_steps or 27_000
-            options: dict[str, Any] = {"render_mode": "rgb_array"} if film else {}
+    def standardise(self, obs: Tensor) -> Tensor:
+        return ((obs.float() - self.mean) / self.std).clamp(-10, 10) if self.on else obs / self.divisor
 
-            def make() -> gym.Env[Any, Any]:
-                env = gym.make(spec.id, max_episode_steps=limit, disable_env_checker=True, **options)
-                is_box = isinstance(env.observation_space, gym.spaces.Box)
-                return env if is_box else gym.wrappers.FlattenObservation(env)
+    def fit(self, obs: Tensor) -> None:
+        self.sums.add_(torch.stack([obs.double().pow(power).sum_to_size(self.mean.shape) for power in range(3)]))
+        mean, square = self.sums[1:] / self.sums[0]
+        self.mean.copy_(mean.where(square != mean, 0))  # a feature that is only ever 0 or 1 stays as it is
+        self.std.copy_((square - mean**2).sqrt().where((square != mean) & (square - mean**2 > 1e-13 * square), 1))
 
-            self.envs = gym.vector.SyncVectorEnv([make] * count, autoreset_mode="NextStep")
-        space, actions = self.envs.single_observation_space, self.envs.single_action_space
-        self.n_actions, self.first_action, self.channel_axis = int(actions.n), int(actions.start), channel_axis(space)
-        self.shape: tuple[int, ...] = self.arrange(space.low[None]).shape[1:]
-        pixels = space.dtype == np.uint8 and space.high.max() == 255
-        self.dtype = torch.uint8 if pixels else torch.bool if space.dtype == bool else torch.float32
-        self.close = self.envs.close
 
-    def arrange(self, obs: np.ndarray) -> np.ndarray:
-        if self.channel_axis is None:
-            return obs.reshape(len(obs), -1)
-        return obs.transpose(0, 3, 1, 2) if self.channel_axis == 2 else obs
+def encode(space: Any, observations: Any, side: float) -> Tensor:
+    """Observations as one tensor: images (at least `side` wide) with channels first, or else flat, choices one-hot."""
+    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        keys: Any = space.keys() if isinstance(space, gym.spaces.Dict) else range(len(space))
+        return torch.cat([encode(space[key], [obs[key] for obs in observations], max(side, 16)) for key in keys], dim=1)
+    given, real = np.reshape(observations, (len(observations), *space.shape)), space.dtype.kind == "f"
+    array = given.astype(np.float32 if real else space.dtype)
+    require(np.all(np.isfinite(array) if real else array == given), "an observation is not finite, or not of its dtype")
+    if not isinstance(space, gym.spaces.Box):
+        require(all(map(space.contains, array)), "an observation is outside its space")
+        return torch.from_numpy(np.array([gym.spaces.flatten(space, obs) for obs in array], np.float32))
+    pixels = array.dtype == bool or (array.dtype == np.uint8 and space.high.max() == 255)
+    obs = torch.as_tensor(array, dtype=None if pixels else torch.float32)
+    image = obs.movedim(-1, -3) if obs.dim() > 3 and obs.shape[-3] >= min(obs.shape[-2:]) else obs
+    side = side if obs.dim() > 3 else max(side, 16) if obs.dim() == 3 and space.is_bounded() else np.inf
+    return image.reshape(len(obs), -1, *image.shape[-2:]) if min(image.shape[-2:]) >= side else obs.view(len(obs), -1)
 
-    def reset(self, rng: np.random.Generator) -> Step:
-        obs, info = self.envs.reset(seed=int(rng.integers(2**30)))  # so that runs 1 and 2 share no environment
-        zeros, self.lives = np.zeros(len(obs), np.int64), info.get("lives")
-        self.step = Step(self.arrange(obs), zeros, zeros, zeros == 0, zeros, zeros != 0, zeros)
-        return self.step
+
+class Environments(ExitStack):
+    def __init__(self, args: Args, count: int, *stream: int) -> None:
+        """Environments of any family, seen alike. One that has ended ignores its next action and resets."""
+        super().__init__()
+        self.gamma, self.atari, self.v4 = args.gamma, args.family == "atari", "NoFrameskip" in str(args.env_id)
+        self.rng, self.side = np.random.default_rng([args.seed, *stream]), np.inf if args.family == "flat" else 3
+        sys.path += {os.getcwd()} - set(sys.path)  # where a user's own module is most likely to be
+        options: Any = {"max_episode_steps": int(args.max_episode_steps) or None, "disable_env_checker": True}
+        options |= args.env_kwargs | ({"render_mode": "rgb_array"} if args.capture_video and not self.atari else {})
+        with refusing(f"cannot make --env-id {args.env_id} (register your own, and name it like module:Name-v0)"):
+            if args.env_id.startswith("MinAtar/") and args.env_id not in gym.registry:
+                gym.envs.registration.load_env_creator("minatar.gym:register_envs")()
+            envs: Any = [self.enter_context(gym.make(args.env_id, **options)) for _ in range(self.atari or count)]
+            self.space, actions, self.spec = envs[0].observation_space, envs[0].action_space, envs[0].spec
+            require(options.get("render_mode") in (None, *envs[0].metadata.get("render_modes", ())), "it cannot render")
+            self.rules: Any = {"repeat_action_probability": 0.25, "noop_max": 30 * self.v4, "use_fire_reset": self.v4}
+            if self.atari:  # Dopamine's protocol, or the Nature paper's for a -v4 id
+                self.rules |= self.spec.kwargs | {"reward_clipping": False} | ({"frameskip": 4} if self.v4 else {})
+                self.rules |= {"max_num_frames_per_episode": 4 * n} if (n := self.spec.max_episode_steps) else {}
+                envs = [ale_py.AtariVectorEnv(**self.rules, num_envs=count, num_threads=torch.get_num_threads())]
+                self.space = envs[0].single_observation_space
+        require(isinstance(actions, gym.spaces.Discrete), f"{args.env_id} has actions {actions}; use Discrete ones")
+        self.envs: Any = envs if self.atari else [gym.wrappers.Autoreset(env) for env in envs]
+        starts = [env.reset(seed=int(self.rng.integers(2**30)))[0] for env in self.envs]
+        with refusing(f"cannot use the observations of {self.space} (see the wrapper recipe in docs/customising.md)"):
+            self.obs, self.n_actions = encode(self.space, starts[0] if self.atari else starts, self.side), actions.n
+        self.actions = self.rewards = self.ages = self.scores = self.holds = self.lives = np.zeros(count, np.int64)
+        self.continues, self.done, self.stretches, self.start = self.ages == 0, self.ages != 0, 0, int(actions.start)
 
     def send(self, actions: np.ndarray) -> None:
-        self.actions = actions
-        if self.atari:
-            self.envs.send(actions)
+        self.actions, pairs = actions, zip(self.envs, actions + self.start, strict=False)
+        self.steps = self.envs[0].send(actions) if self.atari else (env.step(action) for env, action in pairs)  # lazily
 
-    def recv(self) -> Step:
-        result = self.envs.recv() if self.atari else self.envs.step(self.actions + self.first_action)
-        obs, rewards, terminated, truncated, info = result
-        continues, done, playing = ~terminated, terminated | truncated, ~self.step.done
-        if self.life_loss_cuts:
-            continues, self.lives = continues & (info["lives"] >= self.lives), info["lives"]
-        ages, scores = (self.step.ages + 1) * playing, np.where(playing, self.step.scores + rewards, 0.0)
-        rewards = rewards.clip(-1, 1) if self.atari else rewards
-        self.step = Step(self.arrange(obs), self.actions, rewards, continues, ages, done, scores)
-        return self.step
-
-
-# ---- Plumbing: evaluation ----
+    def recv(self) -> "Environments":
+        obs, rewards, ended, cut, infos = self.envs[0].recv() if self.atari else zip(*self.steps, strict=True)
+        with refusing("the environment's observation or reward is not what it declares"):
+            self.obs, rewards = encode(self.space, obs, self.side), np.concatenate(rewards, axis=None, dtype=float)
+            require(len(rewards) == len(obs) and np.isfinite(rewards).all(), "a reward is not one finite number")
+        self.ages, self.scores = (self.ages + 1) * ~self.done, (self.scores + rewards) * ~self.done
+        self.rewards, self.done = rewards.clip(-1, 1) if self.atari else rewards, np.logical_or(ended, cut)
+        lives = dict(infos)["lives"] if self.atari and self.v4 else self.lives  # a lost one cuts the bootstrap
+        self.continues, self.lives = np.logical_not(ended) & (lives >= self.lives), lives
+        stretches = np.where(self.ages, self.gamma, 1) * self.stretches + [rewards, -rewards]  # best gain, worst loss
+        self.largest_return, self.stretches = stretches.max(), stretches.clip(0) * self.continues  # they restart at 0
+        return self
 
 
-@torch.no_grad()
-def evaluate(
-    network: QNetwork, args: Args, video: Path | None = None, stop: Callable[[], object] = bool
-) -> dict[str, float]:
-    """Play one episode in each of a set of fresh environments. Gives nothing if `stop` cuts it short."""
-    network, device = copy.deepcopy(network).eval(), next(network.parameters()).device
-    rng, seed = np.random.default_rng([args.seed, 0, 1]), [args.seed, 0, 2]
-    scores, earned, discounts = np.zeros(args.eval_episodes), np.zeros(args.eval_episodes), np.ones(args.eval_episodes)
-    playing, filmed = np.ones(args.eval_episodes, bool), []
-    with closing(Environments(args, args.eval_episodes)) as envs:
-        step = envs.reset(np.random.default_rng(seed))
-        start_values = network.greedy(torch.tensor(step.obs, dtype=envs.dtype, device=device))[0]
-        while playing.any():
-            if stop():
-                return {}
-            actions = network.greedy(torch.tensor(step.obs, dtype=envs.dtype, device=device))[1]
-            envs.send(explore(actions.cpu().numpy(), args.eval_e, envs.n_actions, rng))
-            step = envs.recv()
-            if playing[0]:
-                filmed.append(step.actions[:1])
-            scores[playing] = step.scores[playing]
-            earned += playing * discounts * step.rewards
-            discounts *= args.gamma * step.continues
-            playing &= ~step.done
-    if video:
-        film_episode(args, np.random.default_rng(seed), filmed, video)
-    return {
-        "eval/episodic_return": float(scores.mean()),
-        "eval/start_value": start_values.mean().item(),
-        "eval/discounted_return": float(earned.mean()),
-    }
+def evaluate(network: QNetwork, args: Args, step: int = 0, video: Path | None = None) -> dict[str, float]:
+    """Play fresh episodes, in no more environments than training has. With no time limit, cut at 27,000 steps."""
+    network, device, episodes = copy.deepcopy(network).eval(), network.units.scale.device, list[Any]()
+    os.makedirs(video.parent if video else ".", exist_ok=True)
+    for first in range(0, count := args.eval_episodes or 10, args.num_envs):  # 0 is for training alone
+        with Environments(args, min(args.num_envs, count - first), step, 1 + first) as envs:
+            film = video and not first and envs.enter_context(imageio.get_writer(video, fps=30, macro_block_size=2))
+            predicted, playing = network.greedy(envs.obs.to(device))[0], ~envs.done
+            scores, earned, discounts = 0.0 * playing, 0.0 * playing, 1.0 * playing
+            while playing.any() and envs.ages.max() < (envs.spec.max_episode_steps or 27_000):
+                if film and playing[0]:
+                    film.append_data(envs.obs[0, -1].numpy() if envs.atari else envs.envs[0].render())
+                envs.send(explore(network.greedy(envs.obs.to(device))[1], envs, args.eval_e))
+                earned, scores = earned + discounts * envs.recv().rewards, np.where(playing, envs.scores, scores)
+                discounts, playing = discounts * args.gamma * envs.continues * ~envs.done, playing & ~envs.done
+            episodes += zip(scores, predicted.tolist(), earned, playing, strict=True)
+    names = ["eval/episodic_return", "eval/start_value", "eval/discounted_return", "eval/share_cut_short"]
+    error = np.std(episodes, axis=0)[0] / max(1, len(episodes) - 1) ** 0.5
+    return dict(zip(names, np.mean(episodes, axis=0).tolist(), strict=True)) | {"eval/standard_error": float(error)}
 
 
-def film_episode(args: Args, rng: np.random.Generator, actions: list[np.ndarray], path: Path) -> None:
-    """Play the actions again from the same seed, in an environment that renders."""
-    with closing(Environments(args, 1, film=True)) as envs:
-
-        def picture() -> np.ndarray:
-            frame = envs.step.obs.reshape(4, 210, 160, 3)[-1] if envs.atari else envs.envs.render()[0]
-            return np.ascontiguousarray(frame * 255 if frame.dtype.kind == "f" else frame, np.uint8)
-
-        envs.reset(rng)
-        path.parent.mkdir(exist_ok=True)
-        height, width, _ = picture().shape
-        options = {"fps": 30, "macro_block_size": 1, "output_params": ["-vf", "scale=-2:420:flags=neighbor"]}
-        writer = imageio_ffmpeg.write_frames(path.resolve(), (width, height), **options)
-        with closing(writer):
-            writer.send(None)
-            for action in actions:
-                writer.send(picture())
-                envs.send(action)
-                envs.recv()
+def load(folder: str | Path, **flags: Any) -> QNetwork:
+    """A run's trained network, on the CPU unless the flags say otherwise."""
+    envs, network, _ = prepare(Args(**{"evaluate": str(folder), "device": "cpu", "num_envs": 1} | flags))
+    with envs, refusing(f"cannot use the network in {folder}"):
+        network.load_state_dict(torch.load(Path(folder, "model.pt"), weights_only=True))
+    return network.eval()
 
 
-def evaluate_folder(args: Args) -> dict[str, float]:
-    folder = Path(str(args.evaluate))
-    require(args.eval_episodes, "--evaluate needs --eval-episodes 1 or more")
-    with closing(Environments(args, 1)) as envs:
-        network = make_network(args, envs, prepare_device(args))
-    with refusing(f"cannot use the network in {folder} for --env-id {args.env_id}", Exception):
-        network.load_state_dict(torch.load(folder / "model.pt", weights_only=True))
-    video = folder / "videos" / f"evaluate-{unique_suffix()}.mp4"
-    return evaluate(network, args, video if args.capture_video else None)
-
-
-# ---- Plumbing: the device and the optimizer ----
-
-
-def pick_device(args: Args) -> torch.device:
-    if args.device == "auto":
-        return torch.device("cuda" if args.family != "flat" and torch.cuda.is_available() else "cpu")
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    present = ["cpu", "cuda", *gpus] if gpus else ["cpu"]
-    require(args.device in present, f"--device {args.device} is not available; choose from {', '.join(present)}")
-    return torch.device(args.device)
-
-
-def prepare_device(args: Args) -> torch.device:
-    device = pick_device(args)
-    if device.type == "cuda":
-        torch.cuda.set_device(device.index or 0)
-        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.benchmark = True
+def prepare(args: Args) -> tuple[Environments, QNetwork, torch.device]:
+    """Try the device, and make the environments (with new episodes, on a resume) and a network for them."""
+    auto = "cuda" if args.family != "flat" and torch.cuda.is_available() else "cpu"
+    with refusing(f"cannot use --device {args.device}{' with --compile' * args.compile}"):
+        if (device := torch.device(auto if args.device == "auto" else args.device)).type != "cpu":
+            torch.cuda.set_device(device.index or 0)
+            torch.compile(torch.neg, disable=not args.compile)(torch.ones(1, device=device)).item()
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = args.precision != "float32"
+    torch.backends.cudnn.benchmark = True
+    envs = Environments(args, args.num_envs, time.time_ns() if args.resume else 0)
     torch.empty(30_000_000, dtype=torch.uint8)  # once it has freed a block this big, glibc reuses smaller ones
-    return device
-
-
-@contextmanager
-def cpu_threads(envs: Environments) -> Iterator[None]:
-    """A small network loses more to waking threads than it gains from them."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1 if math.prod(envs.shape) < 4096 else threads)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
-
-
-def uses_bfloat16(args: Args) -> bool:
-    if args.precision != "auto":
-        return args.precision == "bfloat16"
-    native = torch.cpu.get_capabilities().get("avx512_bf16", False)
-    return bool(native) and args.family != "flat" and pick_device(args).type == "cpu"
-
-
-def make_network(args: Args, envs: Environments, device: torch.device) -> QNetwork:
-    network = QNetwork(args, envs.shape, envs.n_actions)
-    return network.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
-
-
-class Adam:
-    """torch.optim.Adam(fused=True) without the Python around its kernel, which is an eighth of a small update.
-
-    Any optimizer of torch.optim can stand in for it; on a GPU, give that one capturable=True.
-    """
-
-    def __init__(self, params: Iterable[Tensor], lr: Tensor, eps: float) -> None:
-        self.params, self.count = list(params), torch.zeros_like(lr)
-        self.means, self.squares = ([torch.zeros_like(param) for param in self.params] for _ in range(2))
-        self.param_groups: list[dict[str, Any]] = [{"params": self.params, "lr": lr}]
-        options = {"beta1": 0.9, "beta2": 0.999, "weight_decay": 0.0, "amsgrad": False, "maximize": False}
-        self.kernel = functools.partial(torch._fused_adam_, lr=lr, eps=eps, **options)
-
-    def zero_grad(self) -> None:
-        for param in self.params:
-            param.grad = None
-
-    def step(self) -> None:
-        rows = zip(self.params, [param.grad for param in self.params], self.means, self.squares, strict=True)
-        params, grads, means, squares = zip(*[row for row in rows if row[1] is not None], strict=True)
-        with torch.no_grad():
-            self.kernel(params, grads, means, squares, [], [self.count.add_(1)] * len(params))
-
-    def state_dict(self) -> dict[str, Any]:
-        moments = enumerate(zip(self.means, self.squares, strict=True))
-        return {"state": {i: {"step": self.count, "exp_avg": m, "exp_avg_sq": v} for i, (m, v) in moments}}
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        state = self.state_dict()["state"]
-        for i, tensors in saved["state"].items():
-            for name, tensor in tensors.items():
-                state[i][name].copy_(tensor)
-
-
-def upload(tensor: Tensor, array: np.ndarray) -> None:
-    """Copy an array into a tensor, without waiting for a GPU to finish its queued work."""
-    source = torch.from_numpy(array)
-    tensor.copy_(source.to(tensor.dtype).contiguous().pin_memory() if tensor.is_cuda else source, non_blocking=True)
-
-
-def require_memory(slots: int, frame_bytes: int, device: torch.device) -> None:
-    torch.cuda.empty_cache()  # what an earlier run in this process has let go
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
-    slot_bytes = frame_bytes + 48
-    sizes = f"the replay needs {slots * slot_bytes / 1e9:.1f} GB, and {device} has {free / 1e9:.1f} GB free"
-    require(slots * slot_bytes < 0.9 * free, f"{sizes}; --buffer-size {int(0.8 * free / slot_bytes)} would fit")
+    fits = int(0.8 * free / (envs.obs[0].nbytes / (4 if envs.atari else 1) + 48))
+    require(args.evaluate or args.buffer_size < 1.1 * fits, f"{device} lacks memory; --buffer-size {fits} would fit")
+    pays = device.type == "cpu" and args.family != "flat" and torch.cpu.get_capabilities().get("avx512_bf16", False)
+    precision = torch.bfloat16 if args.precision == "bfloat16" or (args.precision == "auto" and pays) else torch.float32
+    return envs, QNetwork(args, envs, precision).to(device, memory_format=torch.channels_last), device  # type: ignore
 
 
-def captured(function: Callable[[], Any]) -> Callable[[], Any]:
+def captured(function: Any) -> Any:
     """Run a function three times, record its kernels as a CUDA graph, and from then on launch them all at once."""
-    graph, side, calls, result = torch.cuda.CUDAGraph(), torch.cuda.Stream(), 0, None
-
-    def call() -> Any:
-        nonlocal calls, result
-        calls += 1
-        if calls <= 3:  # lets cuDNN and the compiler do their first-call work outside the recording
-            side.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(side):
-                result = function()
-            torch.cuda.current_stream().wait_stream(side)
-            return result
-        if calls == 4:
-            gc.collect()  # an old graph freed during the recording would spoil it
-            with torch.cuda.graph(graph, stream=side):  # records, and runs nothing
-                result = function()
-        graph.replay()
-        return result
-
-    return call
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    for recording in (False, False, False, True):  # cuDNN and the compiler do their first-call work unrecorded
+        gc.collect()  # an old graph freed during the recording would spoil it
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.graph(graph, stream=side) if recording else torch.cuda.stream(side):
+            result = function()
+        torch.cuda.current_stream().wait_stream(side)
+        while recording:
+            graph.replay()
+            yield result
+        yield result
 
 
-# ---- Plumbing: the run folder ----
-
-SCRIPT = Path(__file__)
-
-
-class Run:
-    """Keeps a run's folder, progress bar and wandb log, and says when to evaluate, save or stop."""
-
-    def __init__(self, agent: Agent, cleanup: ExitStack) -> None:
-        self.agent, self.args, self.wandb = agent, agent.args, None
-        args = self.args
-        name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{SCRIPT.stem}__{args.seed}__{unique_suffix()}")
-        self.folder = Path(args.resume or args.run_dir or f"runs/{name}")
-        with refusing(f"cannot take the folder {self.folder}; is another run using it?", OSError):
-            self.folder.mkdir(parents=True, exist_ok=True)
-            cleanup.enter_context(filelock.FileLock(self.folder / ".lock", blocking=False))
-        self.evaluated, seconds, metrics_bytes, stored = 0, 0.0, 0, {}
-        if args.resume:
-            stored = check_folder(args)
-            self.evaluated, seconds, metrics_bytes = self.load()
-            least = agent.steps + 1 if stored["finished"] else agent.steps
-            require(args.total_timesteps >= least, f"already at step {agent.steps}; give a higher --total-timesteps")
-        else:
-            names = ["config.json", "metrics.jsonl", "model.pt", "checkpoint.pt", SCRIPT.name]
-            taken = [name for name in names if (self.folder / name).exists()]
-            require(not taken, f"{self.folder} already holds {', '.join(taken)}; use --resume or another --run-dir")
-
-        self.config = asdict(args) | {
-            "run_dir": str(self.folder),
-            "algorithm": SCRIPT.stem,
-            "format": 1,
-            "versions": {name: version(name) for name in ["torch", "gymnasium", "ale-py", "numpy"]},
-            "hardware": torch.cuda.get_device_name() if agent.obs.is_cuda else "cpu",
-            "atari": atari_settings(args) if args.family == "atari" else None,
-        }
-        if args.track:
-            self.wandb = cleanup.enter_context(self.start_wandb(stored.get("wandb_id")))
-        self.config["wandb_id"] = self.wandb.id if self.wandb else stored.get("wandb_id")
-        self.write_config(
-            stored | {"wandb_id": self.config["wandb_id"]}
-        )  # a resume's new flags wait for its first save
-        source, kept = SCRIPT.read_bytes(), self.folder / SCRIPT.name
-        if kept.exists() and kept.read_bytes() != source:  # edited since the run began: keep both
-            kept = kept.with_stem(f"{SCRIPT.stem}_from_step_{agent.steps}")
-        kept.write_bytes(source)
-        self.metrics = cleanup.enter_context(open(self.folder / "metrics.jsonl", "a"))  # noqa: SIM115
-        self.metrics.truncate(metrics_bytes)  # rows newer than the checkpoint will be lived again
-
-        self.signals: list[int] = []
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                cleanup.callback(signal.signal, number, signal.signal(number, self.on_signal))
-        print(f"Run folder: {self.folder}", flush=True)
-        self.bar = tqdm(total=args.total_timesteps, initial=agent.steps, unit="step", disable=None)
-        cleanup.callback(self.bar.close)
-        self.saved = time.monotonic()
-        self.started, self.logged = self.saved - seconds, (agent.steps, agent.updates, self.saved)
-
-    @contextmanager
-    def start_wandb(self, run_id: str | None) -> Iterator[Any]:
-        import wandb  # only here, as it takes half a second
-
-        project, entity, name = self.args.wandb_project_name, self.args.wandb_entity, self.folder.name
-        with refusing("--track failed; try `wandb login`, or WANDB_MODE=offline", wandb.Error):
-            run = wandb.init(entity, project, self.folder, id=run_id, name=name, config=self.config, resume="allow")
-        run.define_metric("*", step_metric="global_step")  # wandb's own step cannot go back to a checkpoint
-        exit_code = 1
-        try:
-            yield run
-            exit_code = 0
-        finally:
-            with suppress(ConnectionError):
-                run.finish(exit_code)
-
-    def write_config(self, changes: dict[str, Any], finished: bool = False) -> None:
-        with atomically(self.folder / "config.json") as file:
-            file.write(json.dumps(self.config | changes | {"finished": finished}, indent=2).encode())
-
-    def log(self, metrics: dict[str, Any]) -> None:
-        row = {"global_step": self.agent.steps, "seconds": round(time.monotonic() - self.started, 3), **metrics}
-        self.metrics.write(json.dumps(row) + "\n")
+class Run(ExitStack):
+    def __init__(self, args: Args, envs: Environments, **parts: Any) -> None:
+        """A run's folder and log. However the run ends, it saves the parts that it is given; --resume restores them."""
+        super().__init__()
+        self.args, self.envs, self.parts, gpu = args, envs, parts, parts["online"].units.scale.is_cuda
+        name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{SCRIPT.stem}__{args.seed}__{time.strftime('%Y%m%d-%H%M%S')}")
+        self.folder = folder = Path(args.run_dir or f"runs/{name}-{os.urandom(3).hex()}")
+        with refusing(f"cannot start in {folder}"):
+            self.enter_context(filelock.FileLock(folder / ".lock", blocking=False))
+            held = {"config.json", "metrics.jsonl", "model.pt", "checkpoint.pt", SCRIPT.name} & set(os.listdir(folder))
+            require(args.resume or not held, "it already holds a run; use --resume or another --run-dir")
+            old: Any = json.loads((folder / "config.json").read_text()) if held else {"changes": [], "finished": False}
+            saved = torch.load(folder / "checkpoint.pt", "cpu", mmap=True) if "checkpoint.pt" in held else {}
+            for name, part in parts.items() if saved else ():
+                if isinstance(part, torch.optim.Optimizer):  # it keeps the flags' settings, and lets go of the file
+                    saved[name] = part.state_dict() | {"state": copy.deepcopy(saved[name]["state"])}
+                part.load_state_dict(saved[name])
+            self.step, self.updates, seconds, length = saved.get("run", (np.inf if old["finished"] else 0, 0, 0.0, 0))
+            require(self.step <= args.total_timesteps, "to go on needs --keep-checkpoint and more --total-timesteps")
+            old["changes"] += [{"step": self.step, name: old[name]} for name, new in args if old.get(name, new) != new]
+            self.config = old | dict(args) | {"algorithm": SCRIPT.stem, "format": 2, "run_dir": str(folder)}
+            self.config["versions"] = {module.__name__: module.__version__ for module in (torch, gym, ale_py, np)}
+            self.config["hardware"] = torch.cuda.get_device_name() if gpu else "cpu"
+            self.config["atari"] = envs.rules if envs.atari else None
+            options: Any = {"name": os.getenv("WANDB_NAME", folder.name), "config": self.config, "resume": "allow"}
+            where = args.wandb_entity, args.wandb_project_name, folder, old.get("wandb_id")
+            self.wandb: Any = wandb.init(*where, reinit="finish_previous", **options) if args.track else None
         if self.wandb:
-            with suppress(ConnectionError):  # a scheduler's SIGTERM ends wandb's process too; we must still save
-                self.wandb.log(row)
+            self.push(lambda error, *_: None if error else self.wandb.finish())  # or else wandb does, at the exit
+            self.wandb.define_metric("*", step_metric="global_step")  # wandb's own step cannot go back to a checkpoint
+            self.config["wandb_id"] = self.wandb.id
+        if SCRIPT.exists() and not held:
+            (folder / SCRIPT.name).write_bytes(SCRIPT.read_bytes())
+        self.metrics = self.enter_context(open(folder / "metrics.jsonl", "a", buffering=1))  # noqa: SIM115
+        self.metrics.seek(self.metrics.truncate(length))  # rows newer than the checkpoint will be lived again
+        print(args.family, [*envs.obs.shape[1:]], self.config["hardware"], parts["online"].precision, folder, sep=", ")
+        self.sums, self.notes, self.started = dict[str, Tensor](), dict[str, float](), time.monotonic() - seconds
+        self.logged, self.due, self.leaving = (self.step, seconds), 0.0, False
+        self.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1 if envs.obs[0].numel() < 4096 else torch.get_num_threads())  # waking them costs more
+        hangup = [signal.SIGHUP] if os.name == "posix" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else []
+        with suppress(ValueError):  # in any thread but the main one
+            for n in [signal.SIGINT, signal.SIGTERM, *hangup]:
+                self.callback(signal.signal, n, signal.signal(n, lambda n, _: self.leaving or sys.exit(128 + n)))
+        self.callback(self.save, leaving=True)
 
-    def report(self, step: Step) -> None:
-        args, steps = self.args, self.agent.steps
-        for index in step.done.nonzero()[0]:
-            self.log({"charts/episodic_return": step.scores[index], "charts/episodic_length": int(step.ages[index])})
-            self.bar.postfix = f"return {step.scores[index]:.4g}"
-        if steps == args.total_timesteps:
-            return  # `finish` takes over
-        if steps // args.log_frequency > self.logged[0] // args.log_frequency:
-            self.log_training()
-        if args.eval_frequency and steps // args.eval_frequency > self.evaluated // args.eval_frequency:
-            self.log_evaluation()
-        if self.signals or time.monotonic() - self.saved >= args.checkpoint_seconds:
+    def log(self, metrics: dict[str, Any], video: Path | None = None) -> None:
+        row = {"global_step": self.step, "seconds": round(time.monotonic() - self.started, 3), **metrics}
+        print(json.dumps(row, allow_nan=False), file=self.metrics)  # a loss that is not finite ends the run
+        if "charts/episodic_length" not in row:
+            print(*(f"{name.split('/')[-1]} {value:.7g}" for name, value in row.items()), sep=", ", flush=True)
+        if self.wandb:
+            self.wandb.log(row | {"eval/video": wandb.Video(str(video), format="mp4")} if video else row)
+
+    def goes_on(self) -> bool:
+        args, envs, now, stepped = self.args, self.envs, time.monotonic() - self.started, np.sum(self.envs.ages > 0)
+        for index in np.flatnonzero(envs.done):
+            self.log({"charts/episodic_return": envs.scores[index], "charts/episodic_length": int(envs.ages[index])})
+        if (last := self.step == args.total_timesteps) or self.step % args.log_frequency < stepped:
+            weight, speed = float(self.sums.get("weight", 0)), (self.step - self.logged[0]) / (now - self.logged[1])
+            means = {name: total.item() / weight for name, total in self.sums.items() if weight and name != "weight"}
+            self.log(means | self.notes | {"charts/SPS": speed, "charts/updates": self.updates})
+            self.logged, _ = (self.step, now), [total.zero_() for total in self.sums.values()]
+        if args.eval_episodes and (last or (args.eval_frequency and self.step % args.eval_frequency < stepped)):
+            video = self.folder / "videos" / f"step-{self.step}.mp4" if args.capture_video else None
+            self.log(evaluate(self.parts["online"], args, self.step, video), video)
+        if last and not self.updates:
+            print("Nothing was learned: the run ended before its first update.", file=sys.stderr)
+        self.config["finished"], self.progress = last, self.step / args.total_timesteps
+        if now >= self.due and not last:
             self.save()
-            self.exit_if_signalled()
+        return not last
 
-    def log_training(self) -> None:
-        agent, now, (steps, updates, then) = self.agent, time.monotonic(), self.logged
-        count = agent.updates - updates
-        row = {name: total.item() / count for name, total in agent.sums.items() if count}
-        finite = all(map(math.isfinite, row.values())) and all(p.isfinite().all() for p in agent.online.parameters())
-        advice = "check the rewards and observations, or lower --learning-rate; any earlier checkpoint is kept"
-        require(finite, f"the loss or weights are no longer finite at step {agent.steps} ({row}): {advice}")
-        if row.get("losses/clipped_mass", 0) > 0.05:
-            warnings.warn("over 5% of the target's mass is clipped: widen --v-min and --v-max", stacklevel=1)
-        row |= {"charts/SPS": (agent.steps - steps) / max(now - then, 1e-6), "charts/updates": agent.updates}
-        self.log(row | {"charts/epsilon": epsilon_at(agent.steps, self.args)})
-        self.metrics.flush()
-        self.bar.update(agent.steps - steps)
-        self.logged = (agent.steps, agent.updates, now)
-        for total in agent.sums.values():
-            total.zero_()
-
-    def log_evaluation(self) -> None:
-        args, steps = self.args, self.agent.steps
-        video = self.folder / "videos" / f"step-{steps}.mp4" if args.capture_video else None
-        try:
-            if args.eval_episodes and (row := evaluate(self.agent.online, args, video, lambda: self.signals)):
-                self.log(row)
-                self.evaluated = steps
-                self.bar.write(f"Step {steps}: evaluation return {row['eval/episodic_return']:.4g}")
-                if self.wandb and video:
-                    clip = importlib.import_module("wandb").Video(str(video), format="mp4")
-                    self.wandb.log({"global_step": steps, "eval/video": clip})
-        except Exception:  # must not cost the training so far
-            self.save()
-            self.exit_if_signalled()
-            raise
-
-    def save(self, checkpoint: bool = True) -> None:
-        agent = self.agent
-        if self.logged[:2] != (agent.steps, agent.updates):
-            self.log_training()  # which stops a broken run before it overwrites a good checkpoint
-        self.metrics.flush()
-        os.fsync(self.metrics.fileno())
-        if checkpoint:
-            state = {name: getattr(agent, name).state_dict() for name in ["online", "target", "optimizer"]}
-            state |= {"replay": vars(agent.replay), "counters": (agent.steps, agent.learned, agent.updates)}
-            state["run"] = (self.evaluated, time.monotonic() - self.started, os.fstat(self.metrics.fileno()).st_size)
-            with atomically(self.folder / "checkpoint.pt") as file:
-                torch.save(state, file)
-        with atomically(self.folder / "model.pt") as file:
-            torch.save({name: weights.cpu() for name, weights in agent.online.state_dict().items()}, file)
-        self.write_config({})
-        self.saved = time.monotonic()
-
-    def load(self) -> tuple[int, float, int]:
-        """Restore the agent. Gives the step of the last evaluation, the seconds used and the size of the metrics."""
-        agent, path = self.agent, self.folder / "checkpoint.pt"
-        if not path.exists():
-            ended = f"{self.folder} has no checkpoint; a finished run can be extended only after --keep-checkpoint"
-            require(not (self.folder / "model.pt").exists(), ended)
-            return 0, 0.0, 0  # killed before its first checkpoint
-        vars(agent.replay).clear()  # makes room: the loaded tensors become the replay, with no copy
-        torch.cuda.empty_cache()
-        with refusing(f"cannot read {path}", Exception):
-            state = torch.load(path, map_location=agent.obs.device, weights_only=True)
-        vars(agent.replay).update(state["replay"])
-        agent.online.load_state_dict(state["online"])
-        agent.target.load_state_dict(state["target"])
-        agent.optimizer.load_state_dict(agent.optimizer.state_dict() | {"state": state["optimizer"]["state"]})
-        agent.steps, agent.learned, agent.updates = state["counters"]
-        return state["run"]  # type: ignore[no-any-return]
-
-    def on_signal(self, number: int, _: object) -> None:
-        if number == signal.SIGINT and number in self.signals:  # a second Ctrl-C will not wait
-            raise KeyboardInterrupt
-        self.signals.append(number)
-
-    def exit_if_signalled(self) -> None:
-        if self.signals:
-            self.bar.write(f"Stopped at step {self.agent.steps}. Continue with --resume {self.folder}")
-            sys.exit(128 + self.signals[0])
-
-    def finish(self) -> None:
-        self.log_training()
-        if self.evaluated < self.agent.steps:
-            self.log_evaluation()
-        self.save(checkpoint=self.args.keep_checkpoint or bool(self.signals))
-        self.exit_if_signalled()
-        self.write_config({}, finished=True)
-        (self.folder / "checkpoint.pt.partial").unlink(missing_ok=True)
-        if not self.args.keep_checkpoint:
-            (self.folder / "checkpoint.pt").unlink(missing_ok=True)
+    def save(self, leaving: bool = False) -> None:
+        self.leaving, model = leaving, {name: value.cpu() for name, value in self.parts["online"].state_dict().items()}
+        require(all(value.isfinite().all() for value in model.values()), "weights not finite; lower --learning-rate")
+        state = {name: part.state_dict() for name, part in self.parts.items()}
+        state["run"] = self.step, self.updates, time.monotonic() - self.started, self.metrics.tell()
+        for name, content in {"model.pt": model, "config.json": self.config, "checkpoint.pt": state}.items():
+            if content is state and self.config["finished"] and not self.args.keep_checkpoint:
+                return (self.folder / name).unlink(missing_ok=True)
+            try:  # a crash leaves the old file or the new one, never a part
+                with open(partial := self.folder / f"{name}.partial", "wb") as file:
+                    torch.save(content, file) if ".pt" in name else file.write(json.dumps(content, indent=2).encode())
+                    file.flush()
+                    os.fsync(file)
+                partial.replace(self.folder / name)
+            except (OSError, RuntimeError) as error:
+                partial.unlink(missing_ok=True)
+                require(content is state, message := f"cannot write {self.folder / name}; is the disk full? ({error})")
+                print(message, file=sys.stderr)
+        self.due = time.monotonic() - self.started + self.args.checkpoint_seconds
 
 
-@contextmanager
-def atomically(path: Path) -> Iterator[Any]:
-    """Write a file so that a crash leaves the old one or the new one, never a part."""
-    partial = path.with_name(path.name + ".partial")
-    with refusing(f"cannot write {path}; is the disk full?", OSError, RuntimeError), ExitStack() as cleanup:
-        cleanup.callback(partial.unlink, missing_ok=True)
-        with open(partial, "wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-
-
-def unique_suffix() -> str:
-    return f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:6]}"
-
-
-def read_config(folder: str) -> dict[str, Any]:
-    with refusing(f"{folder} is not a run folder", OSError, ValueError, KeyError):
-        config: dict[str, Any] = json.loads(Path(folder, "config.json").read_text())
-        require(config["format"] == 1, f"{folder} has format {config['format']}; use the script that is in it")
-        require(config["algorithm"] == SCRIPT.stem, f"{folder} is a run of {config['algorithm']}.py; use that script")
-    return config
-
-
-def check_folder(args: Args) -> dict[str, Any]:
-    """Refuse flags that contradict what --resume or --evaluate is about to load."""
-    folder = str(args.resume or args.evaluate)
-    config = read_config(folder)
-    for name in FIXED_BY_MODEL + (FIXED_BY_REPLAY if args.resume else []):
-        require(getattr(args, name) == config[name], f"{flag(name)} cannot change: {folder} has {config[name]}")
-    return config
-
-
-# ---- Plumbing: the command line ----
-
-
-class Refusal(Exception):
-    """A problem for the user to fix, which the command line shows without a traceback."""
+class Refusal(SystemExit, Exception):
+    """A problem for the user to fix. Uncaught, it ends the program with its message and no traceback."""
 
 
 def require(condition: object, message: str) -> None:
@@ -1051,88 +656,44 @@ def require(condition: object, message: str) -> None:
 
 
 @contextmanager
-def refusing(message: str, *errors: type[Exception]) -> Iterator[None]:
+def refusing(message: str) -> Any:
     try:
         yield
-    except errors as error:
-        raise Refusal(f"{message} ({error})") from error
+    except Exception as error:
+        raise Refusal(f"{message}: {' '.join(str(error).split(' [type=')[0].split())}") from error
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def resolve_flags(args: Args) -> None:
-    """Fill in the defaults of the environment's family, and refuse bad values."""
-    spec, family = inspect_env(args.env_id)
-    require(args.family in ("", family), f"--env-id {args.env_id} is {family}, but these are {args.family} settings")
-    require(not (args.resume and args.evaluate), "give --resume or --evaluate, not both")
-    if folder := args.resume or args.evaluate:
-        require(args.family, "a folder's settings come from parse_args(['--resume', folder]), not from Args()")
-        require(args.run_dir == folder, f"--run-dir cannot change: the run is in {folder}")
-        check_folder(args)
-    vars(args)["family"] = family
-    for field in fields(args):
-        value = getattr(args, field.name)
-        if isinstance(field.default, tuple) and value is field.default:
-            value = vars(args)[field.name] = value[["flat", "image", "atari"].index(family)]
-        if getattr(field.type, "__origin__", None) in (int, float):
-            kind, low, high = get_args(field.type)
-            allowed = low <= value <= high and abs(value) < 2**53 and value == kind(value)
-            require(allowed, f"{flag(field.name)} must be a finite {kind.__name__} from {low} to {high}, not {value}")
-            vars(args)[field.name] = kind(value)
-    require(args.adam_eps > 0, "--adam-eps must be above 0")
-    require(args.eval_episodes or not args.capture_video, "--capture-video films evaluations: set --eval-episodes")
-    if args.capture_video and family != "atari":
-        with refusing(f"--capture-video: {spec.id} cannot render rgb_array", Exception):
-            env = gym.make(spec.id, render_mode="rgb_array")
-            env.reset()
-            require(isinstance(env.render(), np.ndarray), "it gave no picture")
-            env.close()
-
-
-INTEGER = tyro.constructors.PrimitiveConstructorSpec(  # reads 1e7 as well as 10_000_000
-    nargs=1,
-    metavar="INT",
-    instance_from_str=lambda words: int(float(words[0])) if float(words[0]).is_integer() else int(words[0]),
-    is_instance=lambda value: isinstance(value, int),
-    str_from_instance=lambda value: [str(value)],
-)
+def default_flags(given: dict[str, Any]) -> dict[str, Any]:
+    """What the flags that are not given fall back on: a folder's settings, or the defaults of a family."""
+    if folder := given.get("resume") or given.get("evaluate"):
+        config = json.loads(Path(folder, "config.json").read_text()) | {"run_dir": folder, "resume": None}
+        require(config["format"] == 2, f"{folder} has an older format; run python algos/tools/migrate.py {folder}")
+        require(config["algorithm"] == SCRIPT.stem, f"{folder} is a run of {config['algorithm']}.py; use that script")
+        for name in given.keys() & {"run_dir", *FIXED_BY_MODEL, *(FIXED_BY_REPLAY if given.get("resume") else [])}:
+            require(given[name] == config[name], f"{name} cannot change: {folder} has {config[name]}")
+        return {name: config[name] for name in Args.model_fields.keys() & config}
+    with Environments(Args.model_construct(None, **{"family": "image"} | given | {"seed": 0}), 1) as envs:
+        atari = envs.spec.entry_point == "ale_py.env:AtariEnv" and not envs.spec.additional_wrappers
+    family = given.get("family", "flat" if envs.obs.dim() == 2 else "atari" if atari else "image")
+    return {"family": family} | {"image": IMAGE, "atari": ATARI}.get(family, {})
 
 
 def parse_args(argv: list[str]) -> Args:
-    """Explicit flags win over the settings of a run folder, or over the defaults of the environment's family."""
-    switches = {field.name for field in fields(Args) if field.type is bool}
-    words = []
-    for word in argv:  # a W&B Sweeps agent writes --huber=True and --huber=False
-        match = re.fullmatch(r"--([\w-]+)=(?i:(true)|false)", word)
-        is_switch = match and match[1].replace("-", "_") in switches
-        words.append(flag(match[1] if match[2] else f"no-{match[1]}") if match and is_switch else word)
-
-    early = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    early.add_argument("--env-id", "--env_id", default=Args.env_id)
-    early.add_argument("--resume", "--evaluate", dest="folder")
-    known = early.parse_known_args(words)[0]
-    settings = {"env_id": known.env_id}
-    if known.folder is not None:
-        config = read_config(known.folder) | {"run_dir": known.folder, "resume": None}
-        settings = {field.name: config[field.name] for field in fields(Args) if field.name in config}
-
-    registry = tyro.constructors.ConstructorRegistry()
-    registry.primitive_rule(lambda info: INTEGER if info.type is int else None)
-    return tyro.cli(Args, args=words, default=Args(**settings), registry=registry)
+    """Also reads 1e7 as an integer, and --huber=False, which is how a W&B Sweeps agent writes a switch."""
+    switch = r"(?i)^--(?!wandb|run|resume)([\w-]+)=(true|(false))$"
+    words = [re.sub(switch, lambda match: f"--no-{match[1]}" if match[3] else f"--{match[1]}", word) for word in argv]
+    with refusing("--env-kwargs must be JSON"):
+        found = re.findall(r"--(env.id|env.kwargs|family|resume|evaluate)[=\0]([^\0]*)", "\0".join(words))
+        early = {name.replace("-", "_"): json.loads(text) if "kwargs" in name else text for name, text in found}
+    registry, read = tyro.constructors.ConstructorRegistry(), lambda w: json.loads(w[0]) if "{" in w[0] else float(w[0])
+    spec = tyro.constructors.PrimitiveConstructorSpec(1, "VALUE", read, lambda _: True, lambda v: [json.dumps(v)])
+    registry.primitive_rule(lambda info: spec if info.type in (int, dict[str, Any]) else None)
+    return tyro.cli(Args, args=words, default=Args(**early), registry=registry)
 
 
-def main() -> None:
-    try:
-        args = parse_args(sys.argv[1:])
-        if args.evaluate:
-            print(json.dumps(evaluate_folder(args), indent=2))
-        else:
-            train(args)
-    except Refusal as refusal:
-        sys.exit(f"error: {refusal}")
-
-
-if __name__ == "__main__":
-    main()
+if __name__ == "__main__" and SCRIPT.exists():
+    if (args := parse_args(sys.argv[1:])).evaluate:
+        video = Path(f"{args.evaluate}/videos/evaluate-{time.time_ns()}.mp4") if args.capture_video else None
+        print(json.dumps(evaluate(load(args.evaluate, **dict(args)), args, 0, video), indent=2))
+    else:
+        train(args)

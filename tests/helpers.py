@@ -1,8 +1,14 @@
+import copy
 import json
+import sys
 from pathlib import Path
+from types import ModuleType, SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import torch
+from gymnasium import spaces
+from tiny_envs import Shaped, register
 
 from algos import c51, double_dqn, dqn, dueling, per, qrdqn, rainbow
 
@@ -58,33 +64,67 @@ def weights(network):
     return torch.cat([parameter.detach().flatten() for parameter in network.parameters()])
 
 
+def edited(algo, *edits, name=None):
+    """A copy of a script as a module, with each (old, new) text replaced."""
+    source, module = algo.SCRIPT.read_text(encoding="utf-8"), ModuleType(name or f"edited_{len(sys.modules)}")
+    for old, new in edits:
+        assert source.count(old) == 1, old
+        source = source.replace(old, new)
+    sys.modules[module.__name__], module.__file__ = module, str(algo.SCRIPT)
+    exec(compile(source, module.__name__, "exec"), vars(module))
+    return module
+
+
+def watching(algo, look):
+    """A context in which look(run) is called once a round."""
+    goes_on = algo.Run.goes_on
+    return mock.patch.object(algo.Run, "goes_on", lambda run: (look(run), goes_on(run))[1])
+
+
+def network(algo, shape=(1,), n_actions=4, **settings):
+    """A new network, whose outputs are not scaled."""
+    env_id = register(Shaped, observations=spaces.Box(0, 1, shape), actions=spaces.Discrete(n_actions))
+    return algo.prepare(quick(algo, **{"env_id": env_id, "normalize": False} | settings))[1]
+
+
 class Player:
-    """An agent and its environments, stepped by hand with random actions."""
+    """A network, a replay and environments, stepped by hand with random actions."""
 
     def __init__(self, algo, **settings):
-        self.args, self.rng = quick(algo, **settings), np.random.default_rng(0)
-        self.envs = algo.Environments(self.args, self.args.num_envs)
         torch.manual_seed(0)
-        self.agent = algo.Agent(self.args, self.envs)
-        self.history = [self.envs.reset(self.rng)]
-        self.agent.store(self.history[0])
+        self.algo, self.args, self.rng = algo, quick(algo, **{"gamma": 0.5} | settings), np.random.default_rng(0)
+        self.envs, self.online, device = algo.prepare(self.args)
+        self.replay, self.history = algo.Replay(self.args, self.envs, device), []
+        self.store()
+
+    def store(self):
+        self.replay.add(self.envs)
+        self.history.append(SimpleNamespace(**vars(self.envs)))
 
     def play(self, rounds, action=None):
         for _ in range(rounds):
             actions = self.rng.integers(self.envs.n_actions, size=self.args.num_envs)
             self.envs.send(actions if action is None else np.full_like(actions, action))
-            self.history.append(self.envs.recv())
-            self.agent.store(self.history[-1])
+            self.envs.recv()
+            self.store()
         return self
 
-
-def everything(replay, gamma=0.5):
-    """Every transition that can be sampled, oldest first."""
-    return replay.transitions(torch.arange(replay.first, replay.end) % replay.size, gamma)
+    def loss(self):
+        return self.algo.compute_loss(self.online, copy.deepcopy(self.online), self.replay.sample(), self.args)
 
 
-def records(replay, gamma=0.5):
+def everything(replay):
+    """Every transition that can be drawn, oldest first."""
+    back = torch.arange(min(replay.added, replay.args.buffer_size)).flip(0)
+    drawn = (replay.added - 1 - back) % replay.size, torch.ones(len(back))
+    with mock.patch("torch.randint", return_value=back), mock.patch.object(replay, "priorities", create=True) as fake:
+        fake.draw.return_value = drawn
+        batch = replay.sample()
+    return type(batch)(*(column[batch.weights > 0] for column in batch))
+
+
+def records(replay):
     """(start, return, successor, discount) of each transition, for observations of one number."""
-    batch = everything(replay, gamma)
+    batch = everything(replay)
     columns = [batch.obs[:, 0], batch.rewards, batch.next_obs[:, 0], batch.discounts]
     return [tuple(record) for record in torch.stack(columns, dim=1).tolist()]

@@ -1,113 +1,190 @@
-"""A CUDA graph replays the kernels that it recorded. So two calls must run the same ones, and never ask for a value."""
+"""The GPU path. A CUDA graph replays the kernels that it recorded, on the memory that they used then.
 
-import numpy as np
+Without a GPU, a tape of torch's operations stands in for the graph, and the meta device for the GPU's memory.
+"""
+
+import contextlib
+import subprocess
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
 import pytest
 import torch
-from helpers import Player, column, resume, train, weights
+from helpers import ROOT, column, edited, quick, resume, train, watching, weights
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from algos import dqn, rainbow
+from algos import dqn, per, rainbow
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-WAITS = ["_local_scalar_dense", "nonzero", "masked_select", "lift_fresh", "is_nonzero"]
+DEVICES = ["cpu", pytest.param("cuda", marks=cuda)]
+ALWAYS_CAPTURE = ("args.cuda_graphs and gpu", "args.cuda_graphs")
+
+# A run with new transitions, greedy actions, a falling step size and several target copies. A large step size makes a
+# fault show, and a large eps keeps Adam from magnifying rounding.
+SETTINGS = {"total_timesteps": 160, "learning_starts": 16, "train_frequency": 4, "target_network_frequency": 16}
+SETTINGS |= {"learning_rate": 0.02, "adam_eps": 0.01, "anneal_lr": True, "max_grad_norm": 1, "precision": "float32"}
+SETTINGS |= {"exploration_steps": 20, "eval_episodes": 0}
+ATARI = {"env_id": "ALE/Pong-v5", "total_timesteps": 48, "batch_size": 4, "learning_rate": 0.002}
 
 
-class Recorder(TorchDispatchMode):
+class Tape(TorchDispatchMode):
+    """Stands in for torch.cuda.CUDAGraph. It freezes what a graph freezes: the operations, their Python arguments,
+    and the tensors that they read and write. It refuses what a graph refuses: asking for a tensor's value."""
+
     def __init__(self):
         super().__init__()
-        self.ops, self.made, self.inputs = [], {}, set()
+        self.operations, self.replays = [], 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        leaves = tree_leaves((args, kwargs))
-        if "profiler" not in str(op):
-            self.ops.append((str(op), [(x.shape, x.dtype) if torch.is_tensor(x) else x for x in leaves]))
-        self.inputs |= {x.untyped_storage().data_ptr() for x in leaves if torch.is_tensor(x)} - self.made.keys()
+        name, tensors = op.overloadpacket.__name__, [x for x in tree_leaves(args[1:]) if torch.is_tensor(x)]
+        masked = name in ("index", "index_put", "index_put_") and any(x.dtype == torch.bool for x in tensors)
+        assert not masked and name not in ("_local_scalar_dense", "nonzero", "masked_select", "lift_fresh"), op
         result = op(*args, **kwargs or {})
-        self.made |= {x.untyped_storage().data_ptr(): x for x in tree_leaves(result) if torch.is_tensor(x)}
+        if not op.is_view and op.namespace == "aten":
+            self.operations.append((op, args, kwargs or {}, result))
+        return result
+
+    @torch.no_grad()
+    def replay(self):
+        self.replays += 1
+        for op, args, kwargs, recorded in self.operations if self.replays > 1 else []:  # the recording was the first
+            for old, new in zip(tree_leaves(recorded), tree_leaves(op(*args, **kwargs)), strict=True):
+                if torch.is_tensor(old) and old is not new:
+                    old.data.copy_(new)
+
+
+def graphs_on(device):
+    """On a CPU, the script's own `captured` gets a tape in place of torch.cuda's graph."""
+    fakes = {"CUDAGraph": Tape, "graph": lambda tape, stream: tape, "stream": contextlib.nullcontext}
+    fakes |= {"Stream": mock.Mock, "current_stream": mock.Mock}
+    return mock.patch.multiple(torch.cuda, **fakes) if device == "cpu" else contextlib.nullcontext()
+
+
+def gap_to_eager(script, folder, device, **settings):
+    """How far a captured run's change to the weights is from an eager run's, relative to the size of that change."""
+    changes = []
+    for graphs in (True, False):
+        first = []
+        look = watching(script, lambda run, first=first: first or first.append(weights(run.parts["online"])))
+        with look, graphs_on(device), mock.patch("gc.collect"):
+            network = train(script, folder / str(graphs), device=device, cuda_graphs=graphs, **SETTINGS | settings)
+        changes.append(weights(network) - first[0])
+    return ((changes[0] - changes[1]).norm() / changes[1].norm()).item()
+
+
+TOLERANCE = 0.02  # for a GPU's rounding; the tape has none
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("settings", [{}, ATARI], ids=["flat", "atari"])
+def test_a_captured_run_matches_an_eager_one(algo, settings, device, tmp_path):
+    gap = gap_to_eager(edited(algo, ALWAYS_CAPTURE), tmp_path, device, **settings)
+    assert gap == 0 if device == "cpu" else gap < TOLERANCE
+
+
+FAULTS = {  # each is right when it runs eagerly
+    "frozen actions": ("observations(replay.end + ", "observations(replay.added + "),
+    "frozen draws": ("self.end - 1 - draws % self.end.clamp(max=", "self.added - 1 - draws % min(self.added, "),
+    "frozen step size": ('["lr"].fill_(', '["lr"] = torch.full_like(rate, '),
+    "frozen target": ("target.load_state_dict(online.state_dict())", "target = copy.deepcopy(online)"),
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("fault", FAULTS)
+def test_that_comparison_fails_on_a_planted_fault(fault, device, tmp_path):
+    assert gap_to_eager(edited(dqn, ALWAYS_CAPTURE, FAULTS[fault]), tmp_path, device) > 5 * TOLERANCE
+
+
+@pytest.mark.parametrize("code", ["batch.rewards.sum().item()", "batch.obs[batch.weights > 0]", "batch.obs[[0, 1]]"])
+def test_the_tape_refuses_what_a_graph_refuses(code, tmp_path):
+    script = edited(dqn, ALWAYS_CAPTURE, ("optimizer.zero_grad()", code))
+    with pytest.raises(AssertionError, match="aten"):
+        gap_to_eager(script, tmp_path, "cpu")
+
+
+class OnlyMeta(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        assert all(x.is_meta for x in tree_leaves((args, kwargs, result)) if torch.is_tensor(x)), op
         return result
 
 
-def faults(player, function):
-    """What would go wrong if the function were captured, and training then went on."""
-    recordings = []
-    for _ in range(2):
-        player.play(14).agent.learn()
-        player.agent.act(player.history[-1].obs)
-        with Recorder() as recorder:
-            function()
-        recordings.append(recorder)
-    first, second = recordings
-    found = {wait for name, _ in first.ops for wait in WAITS if f".{wait}." in name}
-    masks = [name for name, leaves in first.ops if "aten.index" in name and "torch.bool" in str(leaves[1:])]
-    return found | {fault for fault, present in [
-        ("mask", masks), ("frozen", first.ops != second.ops), ("moved", first.inputs != second.inputs)
-    ] if present}  # fmt: skip
+def run_on_meta(script, **settings):
+    """Call `act` and `update` on a device with no data, where a tensor that is on the CPU shows."""
+
+    def prepare(args):
+        envs, online, _ = real_prepare(args)
+        return envs, online.to("meta"), torch.device("meta")
+
+    functions, real_prepare = [], script.prepare
+    run = SimpleNamespace(sums={}, goes_on=lambda: False)
+    fakes = {"prepare": prepare, "Run": lambda *_, **__: contextlib.nullcontext(run)}
+    fakes["captured"] = lambda function: functions.append(function) or iter(())
+    unfused = mock.patch("torch.optim.Adam", lambda parameters, *_, **__: torch.optim.SGD(parameters))
+    with mock.patch.multiple(script, **fakes), unfused:
+        script.train(quick(script, **SETTINGS | settings))
+    with OnlyMeta(), mock.patch("torch.autocast"):
+        return [function() for function in functions]
 
 
-SETTINGS = {"learning_starts": 0, "buffer_size": 40, "anneal_lr": True, "max_grad_norm": 1, "precision": "float32"}
+@pytest.mark.parametrize("settings", [{}, ATARI], ids=["flat", "atari"])
+def test_acting_and_updating_stay_on_the_device(algo, settings):
+    actions, _ = run_on_meta(edited(algo, ALWAYS_CAPTURE), **settings)
+    assert actions.shape == (2,)
 
 
-@pytest.mark.parametrize("env_id", ["CartPole-v1", "ALE/Pong-v5"])
-def test_acting_and_updating_can_be_captured(algo, env_id):
-    player = Player(algo, env_id=env_id, **SETTINGS)
-    assert faults(player, player.agent.update) == set()
-    assert faults(player, player.agent.greedy) == set()
+@pytest.mark.parametrize("code", ["torch.randn(3)", "batch.obs[torch.arange(2)]", "losses.cpu()", "losses.unique()"])
+def test_the_meta_device_finds_what_leaves_it(code):
+    with pytest.raises((AssertionError, NotImplementedError, RuntimeError)):
+        run_on_meta(edited(dqn, ALWAYS_CAPTURE, ("optimizer.zero_grad()", code)))
 
 
-def test_the_recorder_finds_each_kind_of_fault():
-    player = Player(dqn, **SETTINGS | {"total_timesteps": 1000})
-    agent, store, held = player.agent, player.agent.store, [torch.zeros(1)]
-    agent.store = lambda step: (store(step), held.append(torch.zeros(1)))
-    assert faults(player, lambda: agent.obs * agent.steps) == {"frozen"}
-    assert faults(player, lambda: agent.obs.sum().item()) == {"_local_scalar_dense"}
-    assert "mask" in faults(player, lambda: agent.obs[agent.obs > 0])
-    assert faults(player, lambda: held[-1] + 1) == {"moved"}
-
-
-def after_training(algo, **settings):
-    """The weights after updates that span new transitions, a falling step size and several target copies."""
-    player = Player(algo, **SETTINGS | settings)
-    actions = []
-    for _ in range(40):
-        player.play(1).agent.learn()
-        actions.append(player.agent.act(player.history[-1].obs))
-    return weights(player.agent.online), weights(player.agent.target), torch.tensor(np.array(actions))
-
-
-def test_the_compiled_loss_is_one_graph_and_matches(algo, monkeypatch):
-    """Traces as torch.compile does, but skips the code generation, which takes a minute."""
-    graphs, compile = [], torch.compile
+def test_the_compiled_loss_is_one_graph_and_matches(algo, tmp_path):
+    """aot_eager traces the forward and backward passes as on a GPU, and skips only the generation of code."""
+    script, results = edited(algo, ("args.compile and gpu", "args.compile")), []
     torch.compiler.reset()
-    monkeypatch.setattr(
-        torch, "compile", lambda f: compile(f, fullgraph=True, backend=lambda g, _: graphs.append(g) or g)
-    )
-    torch.testing.assert_close(after_training(algo, compile=True), after_training(algo))
-    assert len(graphs) == 1
+    compiler = mock.patch("torch.compile", lambda f, real=torch.compile: real(f, fullgraph=True, backend="aot_eager"))
+    with compiler, torch._dynamo.config.patch(error_on_recompile=True):
+        for on in (True, False):
+            train(script, tmp_path / str(on), compile=on, keep_checkpoint=True, **SETTINGS)
+            saved = torch.load(tmp_path / f"{on}/checkpoint.pt")
+            results.append([saved["online"], saved.get("priorities", {})])
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
+    assert algo not in (per, rainbow) or results[0][1]["largest"] > 1
+
+
+def test_compile_does_nothing_on_a_cpu(tmp_path):
+    with mock.patch("torch.compile", side_effect=AssertionError):
+        assert torch.equal(weights(train(dqn, tmp_path / "on", compile=True)), weights(train(dqn, tmp_path / "off")))
+
+
+@pytest.mark.parametrize(("precision", "tf32"), [("float32", False), ("auto", True)])
+def test_float32_means_no_tf32(precision, tf32):
+    dqn.prepare(quick(dqn, precision=precision))
+    assert torch.backends.cuda.matmul.allow_tf32 == torch.backends.cudnn.allow_tf32 == tf32
+
+
+@pytest.mark.parametrize("cause", ["no kernel image is available", "Cannot find a working triton installation"])
+def test_a_gpu_or_compiler_that_does_not_work_is_refused_at_the_start(cause, tmp_path):
+    broken = mock.patch("torch.ones" if "kernel" in cause else "torch.compile", side_effect=RuntimeError(cause))
+    with mock.patch("torch.cuda.set_device"), broken, pytest.raises(dqn.Refusal, match=f"cuda with --compile: {cause}"):
+        train(dqn, tmp_path, device="cuda", compile=True)
+    assert not list(tmp_path.iterdir())
 
 
 @cuda
-@pytest.mark.parametrize("env_id", ["CartPole-v1", "ALE/Pong-v5"])
-def test_the_captured_path_matches_the_eager_one(algo, env_id):
-    """A replayed graph draws the same random numbers as eager code. A large eps keeps Adam from magnifying rounding."""
-    results = [
-        after_training(algo, env_id=env_id, device="cuda", adam_eps=0.01, cuda_graphs=on) for on in (True, False)
-    ]
-    torch.testing.assert_close(results[0][:2], results[1][:2], atol=1e-4, rtol=1e-3)
-    assert (results[0][2] == results[1][2]).float().mean() > 0.9
-
-
-@cuda
-def test_captured_noise_is_fresh():
-    player = Player(rainbow, device="cuda")
-    actions = [player.agent.act(player.history[0].obs)[0] for _ in range(100)]
-    assert len(set(actions[4:])) > 1
-
-
-@cuda
-@pytest.mark.parametrize("compile", [False, True])
-def test_a_gpu_run_resumes_on_either_device(algo, compile, tmp_path):
+@pytest.mark.parametrize(("algo", "compile"), [(dqn, False), (dqn, True), (rainbow, False), (rainbow, True)])
+def test_a_cuda_run_resumes_on_either_device(algo, compile, tmp_path):
     train(algo, tmp_path, device="cuda", keep_checkpoint=True, compile=compile)
-    resume(algo, tmp_path, total_timesteps=300, device="cpu", compile=False)
-    resume(algo, tmp_path, total_timesteps=400, device="cuda", compile=compile)
+    resume(algo, tmp_path, total_timesteps=304, device="cpu")
+    assert weights(resume(algo, tmp_path, total_timesteps=400, device="cuda")).isfinite().all()
     assert column(tmp_path, "charts/updates")[-1] == 45
+
+
+def test_the_gpu_check_runs_scaled_down():
+    command = [sys.executable, "-m", "tests.benchmarks.gpu_check", "--device", "cpu"]
+    printed = subprocess.check_output(command, cwd=ROOT, text=True)
+    assert "| SB3 DQN |" in printed and "| dqn.py |" in printed and printed.count(": passed in") == 3

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from helpers import ROOT, quick
+from helpers import ROOT, network, quick
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import tensor
@@ -26,15 +26,15 @@ def cases(function):
 
 def run_loss(algo, settings, inputs, online, target_next, online_next=None):
     """A script's own compute_loss, with networks that give these outputs. Returns the losses and their gradient."""
-    args, outputs = quick(algo, **settings), online.clone().requires_grad_()
-    networks = algo.QNetwork(args, (1,), 4), algo.QNetwork(args, (1,), 4)
+    args, outputs = quick(algo, normalize=False, **settings), online.clone().requires_grad_()
+    networks = network(algo, **settings), network(algo, **settings)
     lift = (lambda q: q[..., None]) if settings.get("distributional") is False else (lambda q: q)
     networks[0].forward = lambda obs: lift({"now": outputs, "next": online_next}[obs])
     networks[1].forward = lambda obs: lift({"next": target_next}[obs])
-    batch = algo.Batch("now", inputs["action"], inputs["reward"], inputs["discount"], "next")
-    losses, _ = algo.compute_loss(*networks, batch, args)
+    columns = ["now", inputs["action"], inputs["reward"], inputs["discount"], "next", None, None]
+    losses = algo.compute_loss(*networks, algo.Batch(*columns[: len(algo.Batch._fields)]), args)[0]
     losses.sum().backward()
-    gradient = algo.take(outputs.grad, inputs["action"])
+    gradient = c51.take(outputs.grad, inputs["action"])
     assert outputs.grad.count_nonzero() == gradient.count_nonzero()
     return losses.detach(), gradient
 
@@ -92,17 +92,19 @@ def test_quantile(inputs, expected):
     close(gradient, expected["grad_taken_action"])
 
 
+def first_action(reward, discount, count=1):
+    return {"action": tensor([0] * count), "reward": tensor([reward] * count), "discount": tensor([discount] * count)}
+
+
 def test_double_target_is_below_the_max():
-    online, target, reward, discount = tensor([[1.0, 2]]), tensor([[5.0, 3]]), tensor([0.0]), tensor([0.5])
-    assert double_dqn.td_target(online, target, reward, discount) == 1.5
-    assert dqn.td_target(target, reward, discount) == 2.5
+    outputs = torch.zeros(1, 2), tensor([[5.0, 3]]), tensor([[1.0, 2]])
+    assert run_loss(double_dqn, {}, first_action(0.0, 0.5), *outputs)[0] == 1.5**2
+    assert run_loss(dqn, {}, first_action(0.0, 0.5), *outputs)[0] == 2.5**2
 
 
 def test_huber_gradient_never_vanishes():
-    q = tensor([0.5, 5], requires_grad=True)
-    losses = dqn.td_loss(q, torch.zeros(2), huber=True)
-    losses.sum().backward()
-    assert (losses.tolist(), q.grad.tolist()) == ([0.125, 4.5], [0.5, 1])
+    losses, gradient = run_loss(dqn, {"huber": True}, first_action(0.0, 0.0, 2), tensor([[0.5], [5]]), torch.ones(2, 1))
+    assert (losses.tolist(), gradient.tolist()) == ([0.125, 4.5], [0.5, 1])
 
 
 @pytest.mark.parametrize(("reward", "discount", "projected", "clipped"), [
@@ -134,15 +136,14 @@ def test_projection_keeps_the_mass_and_the_clipped_mean(n, reward, discount, see
 
 
 def test_an_unlikely_atom_still_has_a_gradient():
-    logits = tensor([[0.0, -15, 0]], requires_grad=True)
-    loss = c51.cross_entropy(logits, tensor([[0.0, 1, 0]]))
-    loss.backward()
+    logits = tensor([[[0.0, -15, 0]]])
+    loss, gradient = run_loss(c51, {"n_atoms": 3}, first_action(0.0, 0.0), logits, logits)
     assert loss.item() == pytest.approx(15.69, abs=0.005)
-    close(logits.grad, [[0.5, -1, 0.5]])
+    close(gradient, [[0.5, -1, 0.5]])
 
 
 def test_quantile_loss_by_hand():
-    assert qrdqn.quantile_loss(tensor([[0.0, 1]]), tensor([[0.5, 3]]), tensor([0.25, 0.75]), 1) == 0.90625
+    assert qrdqn.quantile_loss(tensor([[0.0, 1]]), tensor([[0.5, 3]]), tensor([0.25, 0.75]), huber=True) == 0.90625
 
 
 @pytest.mark.parametrize(("alpha", "expected"), [(1, 3), (0.5, 0.5), (0.3, 0), (0.01, 0), (0, 0)])
@@ -151,7 +152,7 @@ def test_cvar_sorts_and_keeps_at_least_one(alpha, expected):
 
 
 def test_cvar_picks_the_bootstrap_action():
-    inputs = {"action": tensor([0]), "reward": tensor([0.0]), "discount": tensor([1.0])}
+    inputs = first_action(0.0, 1.0)
     now, safe_or_risky = torch.ones(1, 2, 2), tensor([[[1.0, 1], [9, -1]]])
     assert run_loss(qrdqn, {"n_quantiles": 2, "cvar_alpha": 0.5}, inputs, now, safe_or_risky)[0] == 0
     assert run_loss(qrdqn, {"n_quantiles": 2}, inputs, now, safe_or_risky)[0] > 0

@@ -62,6 +62,6 @@ def test_the_header_names_the_packages_as_the_requirements_do(name):
     source = (ROOT / f"algos/{name}.py").read_text()
     header = tomllib.loads(re.sub(r"(?m)^# ?", "", source.split("# ///")[1].removeprefix(" script")))
     assert set(header["dependencies"]) <= set((ROOT / "requirements.txt").read_text().split())
-    named = {line.partition(">")[0].replace("-", "_") for line in header["dependencies"]}
+    named = {re.split(r"[>\[]", line)[0].replace("-", "_") for line in header["dependencies"]}
     imported = set(re.findall(r"(?m)^ *(?:import|from(?= \S+ import)) (\w+)", source))
     assert "numpy" in imported and imported <= named | sys.stdlib_module_names

@@ -1,5 +1,5 @@
 import itertools
-import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,46 +20,51 @@ def played(algo, rounds, n_step=1, **script):
 
 @pytest.mark.parametrize(("terminated", "truncated", "target"), [(True, False, 1), (False, True, 6), (True, True, 1)])
 def test_only_termination_cuts_the_bootstrap(algo, terminated, truncated, target):
-    batch = everything(played(algo, 1, rewards=[1], terminated=terminated, truncated=truncated).agent.replay)
-    assert dqn.td_target(torch.tensor([[10.0, 2]]), batch.rewards, batch.discounts) == target
+    batch = everything(played(algo, 1, rewards=[1], terminated=terminated, truncated=truncated).replay)
+    assert batch.rewards + 10 * batch.discounts == target
 
 
 def test_episodes_do_not_run_together(algo):
     """The scripted environment also reuses its array, so this shows that observations are copied."""
-    agent = played(algo, 8, terminated=False, truncated=True).agent
-    assert records(agent.replay) == [(start, 1, start + 1, 0.5) for start in [0, 1, 2, 10, 11, 12]]
-    assert agent.steps == 6
+    replay = played(algo, 8, terminated=False, truncated=True).replay
+    assert records(replay) == [(start, 1, start + 1, 0.5) for start in [0, 1, 2, 10, 11, 12]]
 
 
 def test_n_step_keeps_the_tail_of_an_episode():
-    replay = played(rainbow, 5, n_step=3, rewards=[1, 2, 4]).agent.replay
+    replay = played(rainbow, 4, n_step=3, rewards=[1, 2, 4]).replay
     assert records(replay) == [(0, 3, 3, 0), (1, 4, 3, 0), (2, 4, 3, 0)]
 
 
 def test_n_step_stops_at_a_time_limit():
     player = played(rainbow, 5, n_step=3, rewards=[1, 2, 4], terminated=False, truncated=True, later_reward=100)
-    assert records(player.agent.replay) == [(0, 3, 3, 0.125), (1, 4, 3, 0.25), (2, 4, 3, 0.5)]
+    assert records(player.replay) == [(0, 3, 3, 0.125), (1, 4, 3, 0.25), (2, 4, 3, 0.5), (10, 100, 11, 0.5)]
 
 
 def test_episodes_shorter_than_n():
     player = played(rainbow, 31, n_step=3, rewards=[1, 1])
     taken = [step.actions[0] for step in player.history if step.ages[0]]
-    assert everything(player.agent.replay).actions.tolist() == taken[:20]
+    assert everything(player.replay).actions.tolist() == taken
 
 
 def test_environments_do_not_mix():
     pay = itertools.cycle([1, 100])
     player = Player(rainbow, env_id=register(lambda: Scripted([next(pay)] * 50)), n_step=3).play(20)
-    assert set(everything(player.agent.replay).rewards.tolist()) == {1.75, 175}
+    assert set(everything(player.replay).rewards[:-4].tolist()) == {1.75, 175}
+
+
+def row(stack=1, **columns):
+    """Stands in for the environments, after one step."""
+    arrays = {name: np.array(values) for name, values in columns.items()}
+    return SimpleNamespace(**arrays | {"obs": torch.tensor(arrays["obs"], dtype=torch.float32), "atari": stack == 4})
 
 
 @cases("n_step_bootstrapped_returns")
 def test_n_step_against_rlax(inputs, expected):
-    args = quick(rainbow, num_envs=1, n_step=inputs["n"])
-    replay, age = rainbow.Replay(args, (1,), torch.float32, torch.device("cpu")), 0
+    args = quick(rainbow, num_envs=1, n_step=inputs["n"], gamma=inputs["gamma"])
+    replay, age = rainbow.Replay(args, row(obs=[[0]]), torch.device("cpu")), 0
 
     def add(value, reward, terminated, age):
-        replay.add(rainbow.Step(*(np.array([x]) for x in ([value], 0, reward, not terminated, age, False, 0))))
+        replay.add(row(obs=[[value]], actions=[0], rewards=[reward], continues=[not terminated], ages=[age]))
 
     add(0, 0, False, 0)
     for step in zip(*(inputs[key].tolist() for key in ["value_next", "reward", "terminated"]), strict=True):
@@ -67,9 +72,7 @@ def test_n_step_against_rlax(inputs, expected):
         add(*step, age)
         if step[2]:
             add(0, 0, False, age := 0)
-    for _ in range(inputs["n"]):  # resets, which make the end of the array a truncation
-        add(0, 0, False, 0)
-    batch = everything(replay, inputs["gamma"])
+    batch = everything(replay)
     torch.testing.assert_close(batch.rewards, expected["reward_sum"])
     torch.testing.assert_close(batch.discounts, expected["bootstrap_discount"])
     torch.testing.assert_close(batch.rewards + batch.discounts * batch.next_obs[:, 0], expected["n_step_return"])
@@ -88,7 +91,6 @@ def random_column(rng, rows, frames, stack):
             "continues": rng.random() > (0.5 if done else 0.1),
             "ages": 0 if fresh else column[-1]["ages"] + 1,
             "done": done,
-            "scores": 0,
         })  # fmt: skip
     return column
 
@@ -103,30 +105,31 @@ def true_record(column, row, n):
 @given(st.integers(1, 3), st.integers(1, 12), st.sampled_from([1, 4]), st.integers(1, 4), st.integers(0, 2**32))
 def test_replay_matches_a_plain_list(algo, width, capacity, stack, n, seed):
     n, rng, frames = n if algo is rainbow else 1, np.random.default_rng(seed), itertools.count(1)
-    settings = {"env_id": "ALE/Pong-v5" if stack == 4 else "CartPole-v1"} | ({"n_step": n} if algo is rainbow else {})
-    args = quick(algo, num_envs=width, buffer_size=capacity, **settings)
-    replay = getattr(algo, "PrioritizedReplay", algo.Replay)(args, (stack,), torch.int64, torch.device("cpu"))
+    args = quick(algo, num_envs=width, buffer_size=capacity, gamma=0.5, **{"n_step": n} if algo is rainbow else {})
+    replay = algo.Replay(args, row(stack, obs=[[0] * stack]), torch.device("cpu"))
     columns = [random_column(rng, 25, frames, stack) for _ in range(width)]
     torch.manual_seed(seed)
     for now in range(25):
-        replay.add(algo.Step(*(np.array([column[now][key] for column in columns]) for key in algo.Step._fields)))
-        kept = range(max(now - n + 2, 0))[-math.ceil(capacity / width) :]
-        truth = [true_record(column, row, n) for row in kept for column in columns if column[row]["ages"]]
-        assert len(replay) == len(truth)
-        if truth:
-            assert list(zip(*(part.tolist() for part in everything(replay)), strict=True)) == truth
-            drawn = set(replay.draw(400).tolist())
-            assert drawn == {place % replay.size for place in range(replay.first, replay.end)}
+        replay.add(row(stack, **{key: [column[now][key] for column in columns] for key in columns[0][0]}))
+        kept = [(column[: now + 1], time) for time in range(now + 1) for column in columns][-capacity:]
+        truth = [true_record(column, time, n) for column, time in kept if column[time]["ages"]]
+        assert list(zip(*(part.tolist() for part in everything(replay)[:5]), strict=True)) == truth
+        replay.args = args.model_copy(update={"batch_size": 400})
+        batch, replay.args = replay.sample(), args
+        assert batch.obs.isfinite().all() and batch.weights.isfinite().all()
+        assert set(batch.obs[batch.weights > 0, -1].tolist()) == {record[0][-1] for record in truth}
 
 
 def test_draws_are_uniform_over_transitions():
-    replay = played(dqn, 200, rewards=[1, 1]).agent.replay
-    counts = replay.draw(200_000).bincount()
-    assert (counts[counts > 0] * len(replay) / 200_000).tolist() == pytest.approx([1] * len(replay), abs=0.1)
+    torch.manual_seed(0)
+    batch = (
+        Player(dqn, env_id=register(Scripted), num_envs=1, buffer_size=40, batch_size=16_000).play(99).replay.sample()
+    )
+    counts = batch.obs[batch.weights > 0].unique(return_counts=True)[1]
+    assert counts.tolist() == pytest.approx([16_000 / 40] * 30, rel=0.2)
 
 
-def test_a_million_atari_steps_take_7_gb(algo, monkeypatch):
-    monkeypatch.setattr(algo, "require_memory", lambda *_: None)
-    kind = getattr(algo, "PrioritizedReplay", algo.Replay)
-    replay = kind(algo.Args(env_id="ALE/Pong-v5"), (4, 84, 84), torch.uint8, torch.device("meta"))
-    assert 7.05e9 < sum(value.nbytes for value in vars(replay).values() if torch.is_tensor(value)) < 7.15e9
+def test_a_million_atari_steps_take_7_gb():
+    envs = SimpleNamespace(obs=torch.zeros(32, 4, 84, 84, dtype=torch.uint8), atari=True)
+    replay = dqn.Replay(dqn.Args(env_id="ALE/Pong-v5"), envs, torch.device("meta"))
+    assert 7.05e9 < sum(column.nbytes for column in replay.columns) < 7.15e9

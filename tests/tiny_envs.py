@@ -88,5 +88,61 @@ class Shaped(gym.Env):
         return self.observation_space.sample(), float(action), False, False, {}
 
 
+class Quiz(gym.Env):
+    """Five questions. Each shows its answer, 0 or 1, through `show`; giving it pays 1, through `pay`."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, space=None, show=None, pay=float, info=lambda answer: {}, pick=None):
+        self.observation_space, self.show = space or spaces.Discrete(2), show or (lambda answer, rng: answer)
+        self.pay, self.info, self.pick = pay, info, pick
+
+    def ask(self):
+        self.answer = self.pick() if self.pick else int(self.np_random.integers(2))
+        return self.show(self.answer, self.np_random)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.asked = 0
+        return self.ask(), self.info(self.answer)
+
+    def step(self, action):
+        reward, self.asked = self.pay(action == self.answer), self.asked + 1
+        return self.ask(), reward, self.asked >= 5, False, self.info(self.answer)
+
+
+class Lottery(gym.Env):
+    """One choice: action 0 pays `sure`, and action 1 pays `prize`, or with this chance `fine`."""
+
+    observation_space, action_space = spaces.Discrete(1), spaces.Discrete(2)
+
+    def __init__(self, sure, prize, fine=0, chance=0):
+        self.sure, self.outcomes, self.chance = sure, (prize, fine), chance
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return 0, {}
+
+    def step(self, action):
+        return 0, self.outcomes[self.np_random.random() < self.chance] if action else self.sure, True, False, {}
+
+
+class Seats(gym.Env):
+    """Take each of three seats once; seat i pays i when it is taken first. info["action_mask"] marks the free ones."""
+
+    observation_space, action_space = spaces.MultiBinary(3), spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        self.taken = np.zeros(3, np.int8)
+        return self.taken.copy(), {"action_mask": 1 - self.taken}
+
+    def step(self, action):
+        assert not self.taken[action], "that seat is taken"
+        reward, self.taken[action] = -1 if self.taken.any() else action, 1
+        return self.taken.copy(), reward, self.taken.all(), False, {"action_mask": 1 - self.taken}
+
+
+gym.register("Lottery-v0", Lottery)
+gym.register("Seats-v0", Seats)
 gym.register("Chain-v0", Chain)
 gym.register("SafeOrRisky-v0", Gamble)

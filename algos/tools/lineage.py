@@ -3,7 +3,7 @@
 Edit shared code in the topmost script that has it, then, before you commit:
 
     python algos/tools/lineage.py carry       merge the uncommitted edits into every descendant
-    python algos/tools/lineage.py check       fail if a shared definition has drifted
+    python algos/tools/lineage.py check       fail if a shared definition or default has drifted, or is lost
     python algos/tools/lineage.py diff per    print a script's difference from its parent
     python algos/tools/lineage.py docs        write those differences into docs/algorithms/
 """
@@ -15,31 +15,40 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import tyro
 
 ALGOS = Path(__file__).resolve().parents[1]
 
 # Parents come before their children.
-PARENTS = {"double_dqn": "dqn", "dueling": "double_dqn", "per": "double_dqn", "c51": "dqn", "qrdqn": "c51"}
+PARENTS = {"double_dqn": "dqn", "dueling": "double_dqn", "per": "double_dqn", "c51": "dqn", "qrdqn": "dqn"}
 PARENTS |= {"rainbow": "c51"}
 
-# The definitions that a script's idea changes. It may also add or drop definitions, and give flags other defaults.
+# The definitions that a script's idea changes or drops. It may also add some.
+NETWORK = "QNetwork QNetwork.__init__ QNetwork.forward QNetwork.greedy FIXED_BY_MODEL compute_loss"
+PRIORITIES = "FIXED_BY_REPLAY compute_loss Replay.__init__ Replay.add Replay.sample train"
 CHANGES = {
-    "double_dqn": "td_target compute_loss",
+    "double_dqn": "compute_loss",
     "dueling": "QNetwork.__init__ QNetwork.forward",
-    "per": "FIXED_BY_REPLAY compute_loss Agent.__init__ Agent._loss Agent.learn",
-    "c51": "Args.__post_init__ FIXED_BY_MODEL QNetwork.__init__ QNetwork.forward QNetwork.greedy compute_loss "
-    "Run.log_training",
-    "qrdqn": "Args.__post_init__ FIXED_BY_MODEL QNetwork.__init__ QNetwork.forward QNetwork.greedy compute_loss "
-    "Run.log_training",
-    "rainbow": "Args.__post_init__ FIXED_BY_MODEL FIXED_BY_REPLAY make_encoder QNetwork.__init__ QNetwork.forward "
-    "QNetwork.expectation Batch.rewards Batch.discounts compute_loss Replay.__init__ Replay.add Replay.transitions "
-    "epsilon_at Agent.__init__ Agent._loss Agent.learn",
+    "per": PRIORITIES,
+    "c51": f"{NETWORK} Args.huber Args.__init__",
+    "qrdqn": f"{NETWORK} Args.huber",
+    "rainbow": f"{PRIORITIES} Args.__init__ FIXED_BY_MODEL QNetwork.__init__ QNetwork.forward QNetwork.expectation "
+    "make_encoder Batch.rewards Batch.discounts",
 }
 
+# The Atari settings in which a script's paper departs from its parent's. No other default may differ.
+PAPERS: dict[str, dict[str, float]] = {
+    "dueling": {"max_grad_norm": 10},
+    "c51": {"learning_rate": 2.5e-4, "adam_eps": 0.01 / 32, "max_grad_norm": 10},
+    "qrdqn": {"learning_rate": 5e-5, "adam_eps": 0.01 / 32, "max_grad_norm": 10, "n_quantiles": 200, "kappa": 1},
+    "rainbow": {"learning_rate": 6.25e-5, "adam_eps": 1.5e-4, "eval_e": 0},
+}
+FAMILIES = ["IMAGE", "ATARI"]
+
 # What rainbow.py takes, to the letter, from scripts that are not its parent.
-BORROWED = {"per": ["find_in_table", "PrioritizedReplay", "Agent.learn"], "dqn": ["td_loss"]}
+BORROWED = {"per": ["Priorities", "Replay.__init__", "Replay.add"], "dueling": ["dueling"]}
 
 
 def read(name: str) -> str:
@@ -48,18 +57,25 @@ def read(name: str) -> str:
 
 def definitions(source: str) -> dict[str, str]:
     """The text of each function, constant and class, and of each member of a class as `Class.member`."""
-    lines, found = source.splitlines(keepends=True), {}
+    lines, found = source.splitlines(keepends=True), dict[str, str]()
 
     def visit(nodes: list[ast.stmt], prefix: str) -> None:
         for node in nodes:
+            start = node.lineno
             match node:
                 case ast.FunctionDef(name=name) | ast.ClassDef(name=name):
                     start = min(part.lineno for part in [node, *node.decorator_list])
                 case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
-                    start = node.lineno
-                case _:
+                    pass
+                case ast.AugAssign(target=ast.Name(id=name)):
+                    pass
+                case (
+                    ast.Expr(value=ast.Constant()) | ast.Import() | ast.ImportFrom()
+                ):  # docstrings; ruff checks imports
                     continue
-            found[prefix + name] = "".join(lines[start - 1 : node.end_lineno])
+                case _:
+                    name = "other statements"
+            found[prefix + name] = found.get(prefix + name, "") + "".join(lines[start - 1 : node.end_lineno])
             if isinstance(node, ast.ClassDef):
                 visit(node.body, f"{name}.")
 
@@ -67,39 +83,54 @@ def definitions(source: str) -> dict[str, str]:
     return found
 
 
+def family_defaults(found: dict[str, str]) -> dict[str, dict[str, Any]]:
+    tables: dict[str, Any] = {}
+    exec("".join(found[name] for name in FAMILIES), {}, tables)
+    return tables
+
+
+def drift_of(child: str) -> list[str]:
+    """Every way in which a script departs from its parent, other than CHANGES and PAPERS."""
+    parent, expected = PARENTS[child], set(CHANGES[child].split())
+    ours, theirs = definitions(read(child)), definitions(read(parent))
+    problems, tables, wanted = [], family_defaults(ours), family_defaults(theirs)
+    wanted["ATARI"] |= PAPERS.get(child, {})
+    for family in FAMILIES:
+        flags = {flag for flag, _ in tables[family].items() ^ wanted[family].items()}
+        problems += [f"{family}'s {flag} is neither {parent}.py's nor its paper's" for flag in sorted(flags)]
+    for found in (ours, theirs):  # a class is compared by its first line, and member by member
+        found.update({name: text.partition("\n")[0] for name, text in found.items() if text.startswith("class ")})
+    changed = {name for name in theirs if name not in FAMILIES and ours.get(name) != theirs[name]}
+    problems += [f"{name} has drifted from {parent}.py" for name in sorted((changed & ours.keys()) - expected)]
+    problems += [f"{name} of {parent}.py is lost" for name in sorted(changed - ours.keys() - expected)]
+    problems += [f"{name} is in CHANGES, but is unchanged" for name in sorted(expected - changed)]
+    return [f"{child}.py: {problem}" for problem in problems]
+
+
 def drift() -> list[str]:
-    """Every way in which the scripts depart from CHANGES and BORROWED."""
-    problems = []
-    for child, parent in PARENTS.items():
-        ours, theirs = definitions(read(child)), definitions(read(parent))
-        classes = {name.partition(".")[0] for name in ours if "." in name}  # compared member by member
-        for found in (ours, theirs):
-            found.update({name: re.sub(r" = .*  #", " #", text) for name, text in found.items() if "Args." in name})
-        changed = {name for name in ours.keys() & theirs.keys() - classes if ours[name] != theirs[name]}
-        expected = set(CHANGES[child].split())
-        problems += [f"{child}.py: {name} has drifted from {parent}.py" for name in sorted(changed - expected)]
-        problems += [f"{child}.py: {name} is in CHANGES, but is unchanged" for name in sorted(expected - changed)]
-    rainbow = definitions(read("rainbow"))
+    """Every way in which the scripts depart from CHANGES, PAPERS and BORROWED."""
+    problems, rainbow = [problem for child in PARENTS for problem in drift_of(child)], definitions(read("rainbow"))
     for lender, names in BORROWED.items():
         lent = definitions(read(lender))
-        problems += [
-            f"rainbow.py: {name} has drifted from {lender}.py" for name in names if rainbow[name] != lent[name]
-        ]
+        drifted = [name for name in names if rainbow.get(name) != lent.get(name)]
+        problems += [f"rainbow.py: {name} has drifted from {lender}.py" for name in drifted]
     return problems
 
 
 def difference(child: str) -> str:
     """The unified diff from the parent, less the opening docstring, with hunks named by their definition."""
     texts = [read(name)[read(name).index("\nimport ") :] for name in (PARENTS[child], child)]
-    for name in ["find_in_table", "PrioritizedReplay"] if child == "rainbow" else []:
+    for name, lender in [("Priorities", "per"), ("dueling", "dueling")] if child == "rainbow" else []:
         borrowed = definitions(read(child))[name]
-        texts[1] = texts[1].replace(borrowed, borrowed.partition("\n")[0] + " ...  # as in per.py\n")
+        texts[1] = texts[1].replace(borrowed, borrowed.partition("\n")[0] + f" ...  # as in {lender}.py\n")
     before, after = (text.splitlines() for text in texts)
     lines = []
     for line in list(difflib.unified_diff(before, after, n=1, lineterm=""))[2:]:
         if hunk := re.match(r"@@ -\S+ \+(\d+)", line):
-            above = [text for text in after[: int(hunk[1]) + 1] if re.match(r"(class|def) |[A-Z_]+ =", text)]
-            line = "@@ " + (re.split(r"[(:]| =", above[-1])[0] if above else "imports")
+            above = [text for text in after[: int(hunk[1]) + 1] if re.match(r"(class|def) |[A-Z_]+ \|?=", text)]
+            line = "@@ " + (
+                re.split(r"[(:]| ", above[-1].removeprefix("class ").removeprefix("def "))[0] if above else "imports"
+            )
         lines.append(line.rstrip())
     return "\n".join(lines) + "\n"
 
@@ -162,7 +193,7 @@ def carry(*, resolved: tuple[str, ...] = ()) -> None:
 
 
 def check() -> None:
-    """Fail if a shared definition has drifted."""
+    """Fail if a shared definition or default has drifted, or is lost."""
     if problems := drift():
         sys.exit("\n".join(problems))
     print("The scripts differ only by their ideas.")

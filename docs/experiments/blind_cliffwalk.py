@@ -31,13 +31,11 @@ def exact_values(n: int) -> Array:
     return q
 
 
-def make_replay(size: int) -> per.PrioritizedReplay:
-    """A replay with `size` places to draw: one step of that many environments. Only its sampler is used."""
-    args, zeros = per.Args(num_envs=size, buffer_size=size, alpha=0.6), np.zeros(size)
-    replay = per.PrioritizedReplay(args, (), torch.float32, torch.device("cpu"))
-    for age in (0, 1):
-        replay.add(per.Step(zeros, zeros, zeros, zeros, zeros + age, zeros, zeros))
-    return replay
+def make_priorities(size: int) -> per.Priorities:
+    """per.py's sampler, for this many transitions that are all new."""
+    priorities = per.Priorities(per.Args(alpha=0.6), ages=torch.ones(size))
+    priorities.put(torch.arange(size), priorities.largest)
+    return priorities
 
 
 def learn(q: Array, transition: Transition, linear: bool, rng: np.random.Generator) -> tuple[Array, float]:
@@ -54,7 +52,7 @@ def run(sampler: str, n: int, linear: bool, seed: int) -> int:
     torch.manual_seed(seed)
     rng, exact, transitions = np.random.default_rng(seed), exact_values(n), list(memory(n))
     rng.shuffle(transitions)
-    replay, distinct = make_replay(len(transitions)), sorted(set(transitions))
+    priorities, distinct = make_priorities(len(transitions)), sorted(set(transitions))
     q: Any = rng.normal(0, 0.1, (n, 2)) + linear * rng.normal(0, 0.1)
     for update in range(LIMIT):
         if np.mean((q - exact) ** 2) < 1e-3:
@@ -62,9 +60,9 @@ def run(sampler: str, n: int, linear: bool, seed: int) -> int:
         if sampler == "uniform":
             q, _ = learn(q, transitions[rng.integers(len(transitions))], linear, rng)
         elif sampler == "prioritized":  # alone in its batch, a transition's importance weight is 1
-            place = replay.draw(1)
-            q, error = learn(q, transitions[place], linear, rng)
-            replay.prioritize(place, torch.tensor([abs(error)]))
+            slot, _ = priorities.draw(1)
+            q, error = learn(q, transitions[slot], linear, rng)
+            priorities.update(slot, torch.tensor([abs(error)]))
         else:  # the oracle tries every transition, and keeps the update that helps most
             q = min((learn(q, each, linear, rng)[0] for each in distinct), key=lambda q: np.sum((q - exact) ** 2))
     raise RuntimeError(f"{sampler} replay has not converged after {LIMIT} updates")

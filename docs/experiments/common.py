@@ -5,9 +5,10 @@ import json
 from contextlib import redirect_stdout
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -19,6 +20,8 @@ SEEDS = range(5)
 SETTINGS: dict[str, Any] = {  # spelled out, so that the figures do not depend on the scripts' defaults
     "device": "cpu",
     "num_envs": 8,
+    "normalize": False,
+    "max_hold": 1,
     "hidden_size": 64,
     "learning_rate": 2e-3,
     "anneal_lr": False,
@@ -59,8 +62,14 @@ def every_transition(model: Any, gamma: float) -> dqn.Batch:
     """
     rows = [(s, a, *outcome) for s in range(len(model)) for a in range(len(model[s])) for outcome in model[s][a]]
     states, actions, _, next_states, rewards, terminated = map(torch.tensor, zip(*rows, strict=True))
-    one_hot = torch.eye(len(model))
-    return dqn.Batch(one_hot[states], actions, rewards.float(), gamma * ~terminated, one_hot[next_states])
+    one_hot, weights = torch.eye(len(model)), torch.ones(len(rows))
+    return dqn.Batch(one_hot[states], actions, rewards.float(), gamma * ~terminated, one_hot[next_states], weights)
+
+
+def make_network(script: ModuleType, args: Any, n_states: int, n_actions: int) -> Any:
+    """A script's network for one-hot states, with no environment behind it."""
+    space, obs = gym.spaces.Discrete(n_states), torch.zeros(1, n_states)
+    return script.QNetwork(args, SimpleNamespace(space=space, obs=obs, n_actions=n_actions, side=3, start=0))
 
 
 def select(batch: dqn.Batch, rows: torch.Tensor) -> dqn.Batch:

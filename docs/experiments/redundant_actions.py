@@ -9,7 +9,7 @@ import torch
 
 from algos import double_dqn, dueling, q_learning
 from docs.experiments import style
-from docs.experiments.common import SEEDS, Array, descend, every_transition, rms, select
+from docs.experiments.common import SEEDS, Array, descend, every_transition, make_network, rms, select
 
 CELLS, GAMMA, ACTIONS, UPDATES, PERIOD = 10, 0.9, (2, 5, 20, 80, 320), 1500, 25
 
@@ -29,9 +29,9 @@ def run(script: ModuleType, n_actions: int, fixed_policy: bool, seed: int, updat
     With a fixed policy, Q* selects the next action. That is policy evaluation, with no max over the estimates.
     """
     torch.manual_seed(seed)
-    model, args = corridor(n_actions), script.Args(hidden_size=64, huber=False)
+    model, args = corridor(n_actions), script.Args(hidden_size=64, normalize=False)
     data, exact = every_transition(model, GAMMA), q_learning.exact_values(model, GAMMA)
-    online, optimal = script.QNetwork(args, (CELLS,), n_actions), torch.tensor(exact).float()
+    online, optimal = make_network(script, args, CELLS, n_actions), torch.tensor(exact).float()
     target, optimizer = copy.deepcopy(online), torch.optim.Adam(online.parameters(), 1e-3, fused=True)
     errors = []
     for update in range(updates):
@@ -41,8 +41,8 @@ def run(script: ModuleType, n_actions: int, fixed_policy: bool, seed: int, updat
         batch = select(data, torch.randint(len(data.obs), (32,)))
         with torch.no_grad():
             selector = batch.next_obs @ optimal if fixed_policy else online(batch.next_obs)
-            targets = script.td_target(selector, target(batch.next_obs), batch.rewards, batch.discounts)
-        descend(optimizer, script.td_loss(script.take(online(batch.obs), batch.actions), targets, args.huber))
+            y = batch.rewards + batch.discounts * target(batch.next_obs)[range(32), selector.argmax(dim=1)]
+        descend(optimizer, (y - online(batch.obs)[range(32), batch.actions]) ** 2)
     return float(np.mean(errors))
 
 

@@ -20,6 +20,7 @@ def run(table_rate: float, sgd_rate: float, updates: int, seed: int) -> Array:
     data = data._replace(obs=data.obs.double(), next_obs=data.next_obs.double())
     table = np.zeros((1, 16, 4))
     network: Any = torch.nn.Linear(16, 4, bias=False, dtype=torch.float64)
+    network.units = dqn.Units(False, data.obs)
     torch.nn.init.zeros_(network.weight)
     optimizer = torch.optim.SGD(network.parameters(), sgd_rate)
     history = np.zeros((2, updates, 16, 4))

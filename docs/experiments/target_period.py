@@ -8,7 +8,7 @@ import torch
 
 from algos import dqn, q_learning
 from docs.experiments import style
-from docs.experiments.common import SEEDS, Array, descend, every_transition, rms
+from docs.experiments.common import SEEDS, Array, descend, every_transition, make_network, rms
 
 GAMMA, PERIODS, UPDATES = 0.9, (1, 10, 50, 200), 3000
 
@@ -16,9 +16,9 @@ GAMMA, PERIODS, UPDATES = 0.9, (1, 10, 50, 200), 3000
 def run(period: int, updates: int, seed: int) -> tuple[Array, Array]:
     """The distance to Q* at every update, and that of exact value iteration, from the same start, at every sweep."""
     torch.manual_seed(seed)
-    model, args = gym.make("FrozenLake-v1").get_wrapper_attr("P"), dqn.Args(hidden_size=64, huber=False)
+    model, args = gym.make("FrozenLake-v1").get_wrapper_attr("P"), dqn.Args(hidden_size=64, normalize=False)
     batch, exact, states = every_transition(model, GAMMA), q_learning.exact_values(model, GAMMA), torch.eye(16)
-    online = dqn.QNetwork(args, (16,), 4)
+    online = make_network(dqn, args, 16, 4)
     target, table = copy.deepcopy(online), online(states).detach()
     optimizer = torch.optim.Adam(online.parameters(), 1e-3, fused=True)
 
@@ -32,7 +32,7 @@ def run(period: int, updates: int, seed: int) -> tuple[Array, Array]:
     ideal, pairs = [], 4 * batch.obs.argmax(dim=1) + batch.actions
     for _ in range(updates // period + 1):  # a perfect regression gives each state and action its mean target
         ideal.append(rms(table.numpy() - exact))
-        targets = dqn.td_target(batch.next_obs @ table, batch.rewards, batch.discounts)
+        targets = batch.rewards + batch.discounts * (batch.next_obs @ table).amax(dim=1)
         table = (pairs.bincount(targets) / pairs.bincount()).view(16, 4)
     return np.array(errors), np.array(ideal)
 

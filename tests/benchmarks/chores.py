@@ -11,10 +11,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-
-import numpy as np
 
 
 @contextmanager
@@ -26,27 +24,19 @@ def timed(label):
 
 
 def fill_and_save(script, args):
-    rng = np.random.default_rng(0)
-    with ExitStack() as cleanup:
-        envs = script.Environments(args, args.num_envs)
-        agent = cleanup.enter_context(closing(script.Agent(args, envs)))
-        run, step = script.Run(agent, cleanup), envs.reset(rng)
-        while agent.steps < args.buffer_size:
-            agent.store(step._replace(ages=step.ages + agent.steps // args.num_envs + 1))
-        agent.learned = agent.steps
-        for rounds in (4, 1600 // args.num_envs):
-            with timed(f"{rounds * args.num_envs} steps of training"):
-                for _ in range(rounds):
-                    envs.send(agent.act(step.obs))
-                    agent.learn()
-                    agent.store(step := envs.recv())
-        with timed("An evaluation"):
-            script.evaluate(agent.online, args)
-        with timed("An evaluation with video"):
-            script.evaluate(agent.online, args, Path(args.run_dir, "video.mp4"))
-        with timed("A checkpoint"):
-            run.save()
-        return agent.steps
+    envs, online, device = script.prepare(args)
+    replay = script.Replay(args, envs, device)
+    while replay.added < replay.size:
+        envs.ages = envs.ages + 1
+        replay.add(envs)
+    parts = {"online": online, "target": online, "optimizer": script.torch.optim.Adam(online.parameters())}
+    parts |= {"replay": replay} | ({"priorities": replay.priorities} if hasattr(replay, "priorities") else {})
+    with timed("An evaluation"):
+        script.evaluate(online, args)
+    with timed("An evaluation with video"):
+        script.evaluate(online, args, 0, Path(args.run_dir, "video.mp4"))
+    with timed("A checkpoint"), redirect_stdout(None), script.Run(args, envs, **parts) as run:
+        run.config["finished"] = False
 
 
 def main(name, env_id, *flags):
@@ -55,9 +45,9 @@ def main(name, env_id, *flags):
     with timed("`--help`"):
         subprocess.run([sys.executable, script.SCRIPT, "--help"], check=True, capture_output=True)
     with tempfile.TemporaryDirectory() as folder:
-        steps = fill_and_save(script, script.parse_args(["--env-id", env_id, "--run-dir", folder, *flags[1:]]))
-        with timed("Resuming, and one more step"):
-            script.train(script.parse_args(["--resume", folder, f"--total-timesteps={steps + 1}", "--eval-episodes=0"]))
+        fill_and_save(script, script.parse_args(["--env-id", env_id, "--run-dir", folder, *flags[1:]]))
+        with timed("Resuming, a checkpoint and one more step"), redirect_stdout(None):
+            script.train(script.parse_args(["--resume", folder, "--total-timesteps=1", "--eval-episodes=0"]))
 
 
 if __name__ == "__main__":

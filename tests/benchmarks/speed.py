@@ -33,7 +33,7 @@ class Options:
     device: str = "cpu"
     algos: tuple[str, ...] = ("dqn", "double_dqn", "dueling", "per", "c51", "qrdqn", "rainbow")
     num_envs: tuple[int, ...] = (1, 0)  # ours; 0 is the script's default
-    peer_envs: tuple[int, ...] = (1, 16, 64)  # give none to leave the peer out
+    peer_envs: tuple[int, ...] = (1, 48)  # give none to leave the peer out
     subprocesses: bool = False  # the peer's environments in processes of their own, which pays with many cores
     repeats: int = 1  # rounds of all the contestants; each figure is the median
     fill: int = 1_024  # steps before learning starts; the size of the replay times a full one
@@ -42,7 +42,7 @@ class Options:
 
 def settings(name, options, flags, num_envs):
     script = importlib.import_module(f"algos.{name}")
-    family = script.inspect_env(options.env_id)[1]
+    family = script.Args(env_id=options.env_id).family
     steps = options.steps or STEPS[family] * (10 if options.device != "cpu" and family == "atari" else 1)
     values = {"env_id": options.env_id, "device": options.device, "start_e": 0, "end_e": 0, "eval_episodes": 0}
     values |= {"learning_starts": options.fill, "total_timesteps": options.fill + steps, "log_frequency": steps // 8}
@@ -61,10 +61,9 @@ def run_ours(name, options, flags, num_envs):
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(None):
         args = script.parse_args([*argv, "--run-dir", folder])
         script.train(args)
-        began = Path(folder, script.SCRIPT.name).stat().st_mtime  # the last thing written before the first step
+        began = Path(folder, script.SCRIPT.name).stat().st_mtime  # written just before the first step
         rows = map(json.loads, Path(folder, "metrics.jsonl").read_text().splitlines())
     marks = [(row["seconds"], row["global_step"], row["charts/updates"]) for row in rows if "charts/updates" in row]
-    marks.pop()  # learning runs a round behind, so the last row has two rounds of updates for one of steps
     return args.num_envs, began, [mark for mark in marks if mark[1] >= warm]
 
 
@@ -87,7 +86,7 @@ def run_peer(name, options, flags, num_envs):
         envs, policy = vec_env.VecFrameStack(envs, 4), "CnnPolicy"
     else:
         torch.set_num_threads(1)  # the peer is faster so, as we are
-        spec = script.inspect_env(args.env_id)[0]
+        spec = gym.spec(args.env_id.rpartition(":")[2])
         envs = vector([lambda: gym.make(spec)] * num_envs)
         network["net_arch"] = [args.hidden_size] * (2 if args.family == "flat" else 1)
     if args.family == "image":

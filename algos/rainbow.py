@@ -55,19 +55,20 @@ class Args(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     num_envs: Few = 48  # environments stepped together; the number of updates stays the same
     max_episode_steps: NonNegativeInt = 0  # time limit in steps; 0 is the environment's own
     normalize: bool = True  # standardise observations and scale values, so that their units do not matter
-    hidden_size: Few = 128  # units in each hidden layer
+    hidden_size: Few = 128  # neurons in each hidden layer
     learning_rate: NonNegativeFloat = 2e-3  # Adam's step size
     anneal_lr: bool = True  # lower the step size linearly to 0 over the run
     adam_eps: PositiveFloat = 1e-8  # added to Adam's denominator
+    weight_decay: NonNegativeFloat = 0.1  # AdamW's; it keeps values from running away on easy problems
     max_grad_norm: NonNegativeFloat = 0.0  # clip the gradient to this norm; 0 is off
     gamma: Fraction = 0.99  # discount per step
     batch_size: Few = 192  # transitions per update
-    buffer_size: PositiveInt = 480_000  # steps that the replay holds
+    buffer_size: PositiveInt = 240_000  # steps that the replay holds
     learning_starts: NonNegativeInt = 1_000  # steps before the first update
     train_frequency: PositiveInt = 24  # steps per update
-    target_network_frequency: PositiveInt = 300  # steps between copies to the target network
+    target_network_frequency: PositiveInt = 400  # steps between copies to the target network
     start_e: Fraction = 1.0  # epsilon, the chance of starting a random action, until learning starts
-    end_e: Fraction = 0.1  # and after the decay
+    end_e: Fraction = 0.05  # and after the decay
     exploration_steps: NonNegativeInt = 30_000  # steps that the decay takes
     max_hold: PositiveInt = 30  # until the decay ends, a random action is repeated for up to this many steps
     n_atoms: Annotated[Few, Field(ge=2)] = 51  # returns that the distribution can take
@@ -123,7 +124,7 @@ class NoisyLinear(nn.Linear):
         if not self.training:
             return super().forward(x)
         noise = torch.randn(self.in_features + self.out_features, device=x.device)
-        noise_in, noise_out = noise.abs().sqrt().copysign(noise).to(x.dtype).tensor_split([self.in_features])
+        noise_in, noise_out = noise.abs().sqrt().copysign(noise).to(x.dtype).tensor_split([self.in_features])  # ±√|ε|
         if len(x) > self.in_features:
             weight = self.weight.addcmul(self.weight_sigma, noise_out.outer(noise_in))
             return nn.functional.linear(x, weight, self.bias.addcmul(self.bias_sigma, noise_out))
@@ -141,7 +142,7 @@ class QNetwork(nn.Module):  # shapes: B batch, A actions, N atoms
         self.hidden = linear(self.encoder(envs.obs.float()).shape[1], args.hidden_size * (2 if args.dueling else 1))
         self.output = linear(args.hidden_size, envs.n_actions * self.n_outputs)  # with dueling, the advantages
         self.value = linear(args.hidden_size, self.n_outputs) if args.dueling else None
-        fixed = torch.linspace(args.v_min or 0, args.v_max or 0, args.n_atoms)  # the ends that flags give
+        fixed = torch.linspace(args.v_min or 0, args.v_max or 0, args.n_atoms)  # atoms = fixed + scaled × units.scale
         scaled = torch.linspace(-10 if args.v_min is None else 0, 10 if args.v_max is None else 0, args.n_atoms)
         self.fixed, self.scaled = nn.Buffer(fixed, persistent=False), nn.Buffer(scaled, persistent=False)
 
@@ -152,7 +153,7 @@ class QNetwork(nn.Module):  # shapes: B batch, A actions, N atoms
 
     def forward(self, obs: Tensor) -> Tensor:  # (B, A, N): logits of the atoms' probabilities
         with torch.autocast(obs.device.type, torch.bfloat16, self.precision == torch.bfloat16, cache_enabled=False):
-            hidden = self.hidden(self.encoder(self.units.standardise(obs))).relu()
+            hidden = self.hidden(self.encoder(self.units.standardise(obs))).relu()  # only these are ever in bfloat16
         streams = hidden.float().split(self.output.in_features, dim=1)  # advantages, and with dueling the value
         logits: Tensor = self.output(streams[0]).view(len(obs), -1, self.n_outputs)
         return logits if self.value is None else dueling(self.value(streams[1])[:, None], logits)
@@ -192,7 +193,7 @@ class Batch(NamedTuple):
     rewards: Tensor  # the discounted sum over k steps: n, or fewer where the episode or the replay ends
     discounts: Tensor  # γ^k, or 0 where the episode terminated; a time limit still bootstraps
     next_obs: Tensor
-    weights: Tensor  # how much each transition's loss counts
+    weights: Tensor  # 0 for a drawn reset, which is no transition; else how much each loss counts
     slots: Tensor  # where each lies in the replay
 
 
@@ -201,12 +202,12 @@ def take(per_action: Tensor, actions: Tensor) -> Tensor:
     return per_action[torch.arange(len(actions), device=actions.device), actions]
 
 
-def project(probs: Tensor, atoms: Tensor, rewards: Tensor, discounts: Tensor) -> tuple[Tensor, Tensor]:
-    """Move each atom's probability to r + γz, and split it between the two atoms around that point: (B, N) to (B, N).
+def project(probs: Tensor, returns: Tensor, atoms: Tensor) -> tuple[Tensor, Tensor]:
+    """Split the probability of each return between the two atoms around it: (B, N) and (B, N) to (B, N).
 
     Also gives how much of each row landed beyond the atoms, and was clipped to the last one."""
     top = len(atoms) - 1
-    landing = (rewards[:, None] + discounts[:, None] * atoms - atoms[0]) * (top / (atoms[-1] - atoms[0]))  # as an index
+    landing = (returns - atoms[0]) * (top / (atoms[-1] - atoms[0]))  # as an index
     position = landing.clamp(0, top)
     below = position.long().clamp(0, top - 1)  # never the top atom, so that an exact hit on it is kept too
     upper = probs * (position - below)  # the part for the atom above
@@ -225,7 +226,8 @@ def compute_loss(online: QNetwork, target: QNetwork, batch: Batch, args: Args) -
         losses = nn.functional.huber_loss(errors, torch.zeros_like(q), reduction="none") if args.huber else errors**2
         metrics = {"losses/td_loss": losses * scale**2, "losses/q_values": q, "losses/priority": errors.abs()}
         return losses, errors.abs(), metrics
-    m, clipped = project(next_logits.softmax(dim=1), target.atoms, batch.rewards, batch.discounts)
+    moved = batch.rewards[:, None] + batch.discounts[:, None] * target.atoms  # r + γz
+    m, clipped = project(next_logits.softmax(dim=1), moved, online.atoms)
     losses = -(m * logits.log_softmax(dim=1)).sum(dim=1)
     metrics = {"losses/td_loss": losses, "losses/q_values": q, "losses/clipped_mass": clipped}
     return losses, losses, metrics | {"losses/priority": losses}
@@ -242,7 +244,7 @@ class Priorities(nn.Module):
         self.beta = nn.Buffer(torch.tensor(args.beta), persistent=False)
 
     def put(self, slots: Tensor, entries: Tensor) -> None:
-        self.table.view(-1)[slots] = entries * (self.ages[slots] > 0) + 1e-100  # a reset: only if nothing else
+        self.table.view(-1)[slots] = entries * (self.ages[slots] > 0) + 1e-100  # resets get almost 0
 
     def update(self, slots: Tensor, priorities: Tensor) -> None:
         entries = (priorities.detach().double() + 1e-6) ** self.alpha  # so that a zero error can be drawn again
@@ -291,13 +293,12 @@ class Replay:
         self.priorities.put(newest % self.size, self.priorities.largest)  # so that each is likely to be drawn soon
         self.priorities.table.view(-1).index_fill_(0, (newest - self.args.buffer_size) % self.size, 0)  # too old now
 
-    def observations(self, slots: Tensor) -> Tensor:
-        """What the policy saw at these slots: on Atari, the last four frames of that episode."""
+    def observations(self, slots: Tensor) -> Tensor:  # what the policy saw there: on Atari, the last four frames
         if self.stack == 1:
             return self.frames.index_select(0, slots % self.size)
         lags = torch.arange(self.stack - 1, -1, -1, device=slots.device)
         history = (slots[:, None] - lags * self.width) % self.size
-        history = history.where(lags <= self.ages[history[:, -1:]], self.size)
+        history = history.where(lags <= self.ages[history[:, -1:]], self.size)  # or else the blank frame
         return self.frames.index_select(0, history.flatten()).view(*history.shape, *self.frames.shape[1:])
 
     def sample(self) -> Batch:
@@ -334,9 +335,9 @@ class Replay:
 def explore(greedy: Tensor, envs: "Environments", epsilon: float, max_hold: int = 1) -> np.ndarray:
     """ε-greedy actions. To get further, a random one can be held for n steps, P(n) ∝ n⁻² (Dabney et al. 2021)."""
     actions = np.where(envs.holds > 0, envs.actions, greedy.cpu())  # the loop's one wait for a GPU
-    starts = (envs.holds <= 0) & (envs.rng.random(len(actions)) < epsilon)
-    envs.holds = np.where(starts, np.minimum(envs.rng.zipf(2, len(actions)), max_hold), envs.holds) - 1
-    return np.where(starts, envs.rng.integers(envs.n_actions, size=len(actions)), actions)
+    explores = (envs.holds <= 0) & (envs.rng.random(len(actions)) < epsilon)  # `holds`: the repeats left
+    envs.holds = np.where(explores, np.minimum(envs.rng.zipf(2, len(actions)), max_hold), envs.holds) - 1
+    return np.where(explores, envs.rng.integers(envs.n_actions, size=len(actions)), actions)
 
 
 def train(args: Args) -> QNetwork:
@@ -344,12 +345,12 @@ def train(args: Args) -> QNetwork:
         seed(args.seed)
     envs, online, device = prepare(args)
     target, replay = copy.deepcopy(online).requires_grad_(False), Replay(args, envs, device)
-    target.units = online.units  # the two networks measure observations and returns in the same way
-    gpu, rate = device.type == "cuda", torch.tensor(args.learning_rate, device=device)  # a tensor, for a CUDA graph
-    optimizer = torch.optim.Adam(online.parameters(), rate, eps=args.adam_eps, fused=True, capturable=gpu)
+    rate = torch.tensor(args.learning_rate, device=device)  # a tensor, so that a CUDA graph sees it change
+    settings: Any = {"eps": args.adam_eps, "weight_decay": args.weight_decay, "capturable": (gpu := rate.is_cuda)}
+    optimizer = torch.optim.AdamW(online.parameters(), rate, fused=True, **settings)
     loss = torch.compile(compute_loss) if args.compile and gpu else compute_loss
 
-    def act() -> Any:  # each environment's greedy action, for its newest observation
+    def choose() -> Any:  # each environment's greedy action, for its newest observation
         return online.greedy(replay.observations(replay.end + torch.arange(-replay.width, 0, device=device)))[1]
 
     def update() -> Any:
@@ -364,20 +365,20 @@ def train(args: Args) -> QNetwork:
         for name, values in (metrics | {"weight": torch.ones_like(losses)}).items():  # for the log alone
             run.sums.setdefault(name, rate.new_zeros(())).add_(values.detach() @ batch.weights)
 
-    act, update = [captured(f).__next__ if args.cuda_graphs and gpu else f for f in (act, update)]  # only for speed
+    choose, update = [captured(f).__next__ if args.cuda_graphs and gpu else f for f in (choose, update)]  # for speed
     parts = {"online": online, "target": target, "optimizer": optimizer, "replay": replay}
     with Run(args, envs, **parts, priorities=replay.priorities) as run, envs:
         replay.add(envs)
         while run.goes_on():  # it also logs, evaluates and saves
             decay = min(1, max(0, run.step - args.learning_starts) / max(1, args.exploration_steps))
             epsilon = run.notes["charts/epsilon"] = args.start_e + decay * (args.end_e - args.start_e)
-            if args.noisy and (decay == 1 or args.max_hold == 1):  # noise is fresh at each step, and holds no action
+            if args.noisy and (decay == 1 or args.max_hold == 1):  # noise replaces ε, but for held actions early on
                 epsilon = run.notes["charts/epsilon"] = 0
-            envs.send(explore(act(), envs, epsilon, args.max_hold if decay < 1 else 1))  # env.step begins here,
+            envs.send(explore(choose(), envs, epsilon, args.max_hold if decay < 1 else 1))  # start env.step
             optimizer.param_groups[0]["lr"].fill_(args.learning_rate * (1 - run.progress if args.anneal_lr else 1))
             beta = run.notes["charts/beta"] = args.beta + run.progress * (1 - args.beta)
             replay.priorities.beta.fill_(beta)
-            for _ in range(min(np.count_nonzero(~envs.done), args.total_timesteps - run.step)):  # one per env.step
+            for _ in range(min(np.count_nonzero(~envs.done), args.total_timesteps - run.step)):  # resets are no steps
                 since = run.step - args.learning_starts
                 if since >= 0 and since % args.target_network_frequency == 0:
                     online.units.fit(replay.sample().obs)  # the observations' mean and deviation
@@ -386,7 +387,7 @@ def train(args: Args) -> QNetwork:
                     update()
                     run.updates += 1
                 run.step += 1
-            replay.add(envs.recv())  # and ends here, so that Atari plays while we learn
+            replay.add(envs.recv())  # finish env.step: Atari has played while we learned
             online.units.scale.clamp_(min=args.normalize * envs.largest_return / 10)  # keeps the outputs within ±10
     return online.eval()
 
@@ -396,8 +397,9 @@ SCRIPT = Path(globals().get("__file__", "notebook.py"))
 FIXED_BY_MODEL = ["family", "normalize", "hidden_size", "n_atoms", "v_min", "v_max"]  # what a saved network depends on
 FIXED_BY_MODEL += ["distributional", "dueling", "noisy", "small_encoder"]
 FIXED_BY_REPLAY = ["env_id", "env_kwargs", "num_envs", "buffer_size", "prioritized", "alpha"]  # and a saved replay
-IMAGE = {"total_timesteps": 1e6, "num_envs": 32, "adam_eps": 1e-4, "batch_size": 64, "buffer_size": 1e5, "max_hold": 1}
-IMAGE |= {"learning_starts": 5e3, "train_frequency": 16, "target_network_frequency": 4e3, "exploration_steps": 1e5}
+IMAGE = {"total_timesteps": 1e6, "num_envs": 32, "batch_size": 64, "buffer_size": 1e5, "learning_starts": 5e3}
+IMAGE |= {"train_frequency": 16, "target_network_frequency": 4e3, "adam_eps": 1e-4, "weight_decay": 0}
+IMAGE |= {"end_e": 0.1, "exploration_steps": 1e5, "max_hold": 1}
 ATARI = IMAGE | {"total_timesteps": 1e7, "normalize": False, "hidden_size": 512, "batch_size": 32, "buffer_size": 1e6}
 ATARI |= {"learning_starts": 2e4, "train_frequency": 4, "target_network_frequency": 8e3, "exploration_steps": 2.5e5}
 ATARI |= {"end_e": 0.01, "eval_e": 0.001, "eval_frequency": 1e6, "anneal_lr": False, "log_frequency": 1e4}
@@ -405,9 +407,8 @@ ATARI |= {"learning_rate": 6.25e-5, "adam_eps": 1.5e-4}
 ATARI |= {"eval_e": 0, "max_grad_norm": 10}  # this paper's
 
 
-class Units(nn.Module):
+class Units(nn.Module):  # measures a problem as it is played, so that the layers see the same numbers in any units
     def __init__(self, on: bool, obs: Tensor) -> None:
-        """A problem's own scales, measured as it is played, so that the layers see the same numbers in any units."""
         super().__init__()
         self.on, self.divisor, shape = on, 255 if obs.dtype == torch.uint8 else 1, (obs.shape[1], 1, 1)[: obs.dim() - 1]
         self.sums = nn.Buffer(torch.zeros(3, *shape, dtype=torch.float64), persistent=on)  # of 1, x and x², by feature
@@ -442,9 +443,8 @@ def encode(space: Any, observations: Any, side: float) -> Tensor:
     return image.reshape(len(obs), -1, *image.shape[-2:]) if min(image.shape[-2:]) >= side else obs.view(len(obs), -1)
 
 
-class Environments(ExitStack):
+class Environments(ExitStack):  # of any family, seen alike; one that has ended ignores its next action and resets
     def __init__(self, args: Args, count: int, *stream: int) -> None:
-        """Environments of any family, seen alike. One that has ended ignores its next action and resets."""
         super().__init__()
         self.gamma, self.atari, self.v4 = args.gamma, args.family == "atari", "NoFrameskip" in str(args.env_id)
         self.rng, self.side = np.random.default_rng([args.seed, *stream]), np.inf if args.family == "flat" else 3
@@ -537,8 +537,7 @@ def prepare(args: Args) -> tuple[Environments, QNetwork, torch.device]:
     return envs, QNetwork(args, envs, precision).to(device, memory_format=torch.channels_last), device  # type: ignore
 
 
-def captured(function: Any) -> Any:
-    """Run a function three times, record its kernels as a CUDA graph, and from then on launch them all at once."""
+def captured(function: Any) -> Any:  # run it three times, record its kernels as a CUDA graph, and then replay that
     graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
     for recording in (False, False, False, True):  # cuDNN and the compiler do their first-call work unrecorded
         gc.collect()  # an old graph freed during the recording would spoil it
@@ -552,9 +551,8 @@ def captured(function: Any) -> Any:
         yield result
 
 
-class Run(ExitStack):
+class Run(ExitStack):  # the folder and the log; however the run ends, it saves its parts, and --resume restores them
     def __init__(self, args: Args, envs: Environments, **parts: Any) -> None:
-        """A run's folder and log. However the run ends, it saves the parts that it is given; --resume restores them."""
         super().__init__()
         self.args, self.envs, self.parts, gpu = args, envs, parts, parts["online"].units.scale.is_cuda
         name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{SCRIPT.stem}__{args.seed}__{time.strftime('%Y%m%d-%H%M%S')}")
@@ -583,10 +581,12 @@ class Run(ExitStack):
             self.push(lambda error, *_: None if error else self.wandb.finish())  # or else wandb does, at the exit
             self.wandb.define_metric("*", step_metric="global_step")  # wandb's own step cannot go back to a checkpoint
             self.config["wandb_id"] = self.wandb.id
+        if max(folder.glob("*.pt"), key=os.path.getmtime, default=folder).name == "model.pt":  # ahead of the checkpoint
+            (folder / "model.pt").rename(folder / f"model-{time.time_ns()}.pt")
         if SCRIPT.exists() and not held:
             (folder / SCRIPT.name).write_bytes(SCRIPT.read_bytes())
         self.metrics = self.enter_context(open(folder / "metrics.jsonl", "a", buffering=1))  # noqa: SIM115
-        self.metrics.seek(self.metrics.truncate(length))  # rows newer than the checkpoint will be lived again
+        self.metrics.seek(self.metrics.truncate(min(length, self.metrics.tell())))  # newer rows will be lived again
         print(args.family, [*envs.obs.shape[1:]], self.config["hardware"], parts["online"].precision, folder, sep=", ")
         self.sums, self.notes, self.started = dict[str, Tensor](), dict[str, float](), time.monotonic() - seconds
         self.logged, self.due, self.leaving = (self.step, seconds), 0.0, False
@@ -641,6 +641,8 @@ class Run(ExitStack):
                 partial.replace(self.folder / name)
             except (OSError, RuntimeError) as error:
                 partial.unlink(missing_ok=True)
+                if isinstance(error.__context__, SystemExit) and not leaving:  # torch.save turns a signal into an error
+                    raise error.__context__ from None
                 require(content is state, message := f"cannot write {self.folder / name}; is the disk full? ({error})")
                 print(message, file=sys.stderr)
         self.due = time.monotonic() - self.started + self.args.checkpoint_seconds
@@ -663,8 +665,7 @@ def refusing(message: str) -> Any:
         raise Refusal(f"{message}: {' '.join(str(error).split(' [type=')[0].split())}") from error
 
 
-def default_flags(given: dict[str, Any]) -> dict[str, Any]:
-    """What the flags that are not given fall back on: a folder's settings, or the defaults of a family."""
+def default_flags(given: dict[str, Any]) -> dict[str, Any]:  # a folder's settings, or else the defaults of a family
     if folder := given.get("resume") or given.get("evaluate"):
         config = json.loads(Path(folder, "config.json").read_text()) | {"run_dir": folder, "resume": None}
         require(config["format"] == 2, f"{folder} has an older format; run python algos/tools/migrate.py {folder}")
@@ -679,15 +680,14 @@ def default_flags(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def parse_args(argv: list[str]) -> Args:
-    """Also reads 1e7 as an integer, and --huber=False, which is how a W&B Sweeps agent writes a switch."""
-    switch = r"(?i)^--(?!wandb|run|resume)([\w-]+)=(true|(false))$"
+    switch = r"(?i)^--(?!wandb|run|resume)([\w-]+)=(true|(false))$"  # a W&B Sweeps agent writes --huber=False
     words = [re.sub(switch, lambda match: f"--no-{match[1]}" if match[3] else f"--{match[1]}", word) for word in argv]
     with refusing("--env-kwargs must be JSON"):
         found = re.findall(r"--(env.id|env.kwargs|family|resume|evaluate)[=\0]([^\0]*)", "\0".join(words))
         early = {name.replace("-", "_"): json.loads(text) if "kwargs" in name else text for name, text in found}
     registry, read = tyro.constructors.ConstructorRegistry(), lambda w: json.loads(w[0]) if "{" in w[0] else float(w[0])
     spec = tyro.constructors.PrimitiveConstructorSpec(1, "VALUE", read, lambda _: True, lambda v: [json.dumps(v)])
-    registry.primitive_rule(lambda info: spec if info.type in (int, dict[str, Any]) else None)
+    registry.primitive_rule(lambda info: spec if info.type in (int, dict[str, Any]) else None)  # 1e7, JSON
     return tyro.cli(Args, args=words, default=Args(**early), registry=registry)
 
 

@@ -113,7 +113,7 @@ class OnlyMeta(TorchDispatchMode):
 
 
 def run_on_meta(script, **settings):
-    """Call `act` and `update` on a device with no data, where a tensor that is on the CPU shows."""
+    """Call `choose` and `update` on a device with no data, where a tensor that is on the CPU shows."""
 
     def prepare(args):
         envs, online, _ = real_prepare(args)
@@ -123,7 +123,7 @@ def run_on_meta(script, **settings):
     run = SimpleNamespace(sums={}, goes_on=lambda: False)
     fakes = {"prepare": prepare, "Run": lambda *_, **__: contextlib.nullcontext(run)}
     fakes["captured"] = lambda function: functions.append(function) or iter(())
-    unfused = mock.patch("torch.optim.Adam", lambda parameters, *_, **__: torch.optim.SGD(parameters))
+    unfused = mock.patch("torch.optim.AdamW", lambda parameters, *_, **__: torch.optim.SGD(parameters))
     with mock.patch.multiple(script, **fakes), unfused:
         script.train(quick(script, **SETTINGS | settings))
     with OnlyMeta(), mock.patch("torch.autocast"):

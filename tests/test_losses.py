@@ -39,6 +39,10 @@ def run_loss(algo, settings, inputs, online, target_next, online_next=None):
     return losses.detach(), gradient
 
 
+def project(probs, atoms, rewards, discounts):
+    return c51.project(probs, rewards[:, None] + discounts[:, None] * atoms, atoms)
+
+
 def close(actual, expected):
     assert_close(actual, torch.as_tensor(expected, dtype=actual.dtype), atol=1e-4, rtol=1e-6)
 
@@ -62,7 +66,7 @@ def test_double_q_learning(algo, settings, inputs, expected):
 
 @cases("categorical_l2_project")
 def test_projection(inputs, expected):
-    projected, _ = c51.project(inputs["probs"], inputs["support"], inputs["reward"], inputs["discount"])
+    projected, _ = project(inputs["probs"], inputs["support"], inputs["reward"], inputs["discount"])
     close(projected, expected["projected_probs"])
 
 
@@ -112,7 +116,7 @@ def test_huber_gradient_never_vanishes():
     (7.0, 0.0, [0, 0, 1], 1), (0.5, 1.0, [0.1, 0.25, 0.65], 0.5),
 ])  # fmt: skip
 def test_projection_by_hand(reward, discount, projected, clipped):
-    result = c51.project(tensor([[0.2, 0.3, 0.5]]), tensor([-1.0, 0, 1]), tensor([reward]), tensor([discount]))
+    result = project(tensor([[0.2, 0.3, 0.5]]), tensor([-1.0, 0, 1]), tensor([reward]), tensor([discount]))
     close(result[0], [projected])
     close(result[1], [clipped])
 
@@ -120,7 +124,7 @@ def test_projection_by_hand(reward, discount, projected, clipped):
 @pytest.mark.parametrize("support", [(0, 500, 31), (0, 500, 61), (-10, 10, 124)])
 def test_projection_at_the_edge(support):
     probs = torch.full((1, support[2]), 1 / support[2])
-    projected, _ = c51.project(probs, torch.linspace(*support), tensor([1e9]), tensor([0.99]))
+    projected, _ = project(probs, torch.linspace(*support), tensor([1e9]), tensor([0.99]))
     assert not projected[0, :-1].any()
     close(projected[0, -1], 1)
 
@@ -129,7 +133,7 @@ def test_projection_at_the_edge(support):
 def test_projection_keeps_the_mass_and_the_clipped_mean(n, reward, discount, seed):
     probs = torch.randn(1, n, generator=torch.Generator().manual_seed(seed)).softmax(1)
     atoms = torch.linspace(-10, 10, n)
-    projected, _ = c51.project(probs, atoms, tensor([reward]), tensor([discount]))
+    projected, _ = project(probs, atoms, tensor([reward]), tensor([discount]))
     assert projected.min() >= 0
     close(projected.sum(), 1)
     close(projected @ atoms, probs @ (reward + discount * atoms).clamp(-10, 10))

@@ -51,7 +51,7 @@ def test_noise_explores_before_any_update_and_is_off_in_evaluation():
 
 
 @pytest.mark.parametrize(
-    ("settings", "first", "last"), [({}, 1, 0), ({"max_hold": 1}, 0, 0), ({"noisy": False}, 1, 0.1)]
+    ("settings", "first", "last"), [({}, 1, 0), ({"max_hold": 1}, 0, 0), ({"noisy": False}, 1, 0.05)]
 )
 def test_noise_takes_the_place_of_random_actions_once_none_is_held(settings, first, last, tmp_path):
     train(rainbow, tmp_path, log_frequency=20, **settings)

@@ -221,6 +221,33 @@ def test_another_signal_does_not_cut_the_last_save_short(tmp_path, monkeypatch):
     assert torch.load(tmp_path / "checkpoint.pt")["run"][0] >= 80
 
 
+def test_a_signal_in_the_middle_of_a_checkpoint_still_stops_the_run(tmp_path, monkeypatch):
+    class Interrupted:
+        def __init__(self, file):
+            self.file, self.flush = file, file.flush
+
+        def write(self, data):
+            if self.file.tell() > 30_000 and next(large_writes) == 0:
+                signal.raise_signal(signal.SIGTERM)
+            return self.file.write(data)
+
+    save, large_writes = torch.save, iter(range(10**6))
+    monkeypatch.setattr(torch, "save", lambda state, file: save(state, Interrupted(file) if "run" in state else file))
+    with pytest.raises(SystemExit, match="143"):
+        train(dqn, tmp_path, hidden_size=128)
+    assert torch.load(tmp_path / "checkpoint.pt")["run"][0] == 0
+
+
+@pytest.mark.parametrize("checkpoint", ["gone", "older"])
+def test_a_model_that_is_ahead_of_its_checkpoint_is_kept(checkpoint, tmp_path):
+    train(dqn, tmp_path, keep_checkpoint=True)
+    model = (tmp_path / "model.pt").read_bytes()
+    (tmp_path / "config.json").write_text(json.dumps(config(tmp_path) | {"finished": False}))
+    (tmp_path / "checkpoint.pt").unlink() if checkpoint == "gone" else os.utime(tmp_path / "checkpoint.pt", (0, 0))
+    resume(dqn, tmp_path, total_timesteps=100 if checkpoint == "gone" else 300)
+    assert [path.read_bytes() for path in tmp_path.glob("model-*.pt")] == [model]
+
+
 def test_training_in_a_thread(tmp_path):
     (thread := threading.Thread(target=train, args=(dqn, tmp_path))).start()
     thread.join()

@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import SCRIPTS, Player, column, quick, rows, train
+from helpers import SCRIPTS, Player, column, quick, rows, train, watching
 from tiny_envs import Lottery, Scripted, register
 
 from algos import c51, dqn, qrdqn
@@ -33,6 +33,14 @@ def test_other_units_give_the_same_policy_and_values(algo, change, tmp_path):
     for name in ["charts/episodic_return", "losses/q_values", "eval/start_value", "eval/discounted_return"]:
         expected = [factor * value for value in column(tmp_path / "plain", name)]
         assert column(tmp_path / "other", name) == pytest.approx(expected, rel=1e-3, abs=1e-3 * factor), name
+
+
+def test_a_growing_scale_does_not_inflate_the_targets(tmp_path):
+    seen = []
+    with watching(dqn, lambda run: seen.append([run.parts[name].units.scale.item() for name in ("online", "target")])):
+        train(dqn, tmp_path, env_id=register(Scripted, rewards=[1] * 999))
+    online, target = (len(set(scales)) for scales in zip(*seen, strict=True))
+    assert (online, target) == (101, 6)
 
 
 def test_what_is_standardised():

@@ -16,7 +16,8 @@ import torch
 import tyro
 from torch import Tensor
 
-NEW_SETTINGS = {"env_kwargs": {}, "normalize": False, "max_hold": 1, "changes": []}  # as format 1 behaved
+# The settings that format 1 lacks, as it behaved.
+NEW_SETTINGS = {"env_kwargs": {}, "normalize": False, "max_hold": 1, "weight_decay": 0.0, "changes": []}
 COLUMNS = ["frames", "actions", "rewards", "continues", "ages"]
 
 

@@ -21,7 +21,7 @@ OPERATIONAL = {
 BOOKKEEPING = {"format", "versions", "hardware", "wandb_id", "finished", "changes"}
 
 # How the scripts of format 1 behaved, in the flags that format 2 added.
-FORMAT_1_FLAGS = {"env_kwargs": {}, "normalize": False, "max_hold": 1}
+FORMAT_1_FLAGS = {"env_kwargs": {}, "normalize": False, "max_hold": 1, "weight_decay": 0.0}
 # The emulator's settings that format 1 spells out, and format 2 leaves to their defaults.
 EMULATOR = {"maxpool": True, "stack_num": 4, "grayscale": True, "img_height": 84, "img_width": 84}
 EMULATOR |= {"episodic_life": False, "life_loss_info": False}

@@ -22,6 +22,7 @@ SETTINGS: dict[str, Any] = {  # spelled out, so that the figures do not depend o
     "num_envs": 8,
     "normalize": False,
     "max_hold": 1,
+    "weight_decay": 0,
     "hidden_size": 64,
     "learning_rate": 2e-3,
     "anneal_lr": False,

@@ -80,7 +80,7 @@ def contraction(seed: int) -> Array:
         p, q = probs.numpy()
         kl = np.sum(p[p > 0] * np.log(p[p > 0] / q[p > 0]))
         distances.append([wasserstein(p.cumsum(), q.cumsum(), atoms.numpy()), kl])
-        probs, _ = c51.project(probs, atoms, torch.ones(2), torch.full((2,), GAMMA))
+        probs, _ = c51.project(probs, (1 + GAMMA * atoms).expand_as(probs), atoms)
     return np.transpose(np.divide(distances, distances[0]))
 
 

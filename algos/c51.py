@@ -58,7 +58,6 @@ class Args(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     learning_rate: NonNegativeFloat = 2e-3  # Adam's step size
     anneal_lr: bool = True  # lower the step size linearly to 0 over the run
     adam_eps: PositiveFloat = 1e-8  # added to Adam's denominator
-    weight_decay: NonNegativeFloat = 0.1  # AdamW's; it keeps values from running away on easy problems
     max_grad_norm: NonNegativeFloat = 0.0  # clip the gradient to this norm; 0 is off
     gamma: Fraction = 0.99  # discount per step
     batch_size: Few = 192  # transitions per update
@@ -246,7 +245,7 @@ def train(args: Args) -> QNetwork:
     envs, online, device = prepare(args)
     target, replay = copy.deepcopy(online).requires_grad_(False), Replay(args, envs, device)
     rate = torch.tensor(args.learning_rate, device=device)  # a tensor, so that a CUDA graph sees it change
-    settings: Any = {"eps": args.adam_eps, "weight_decay": args.weight_decay, "capturable": (gpu := rate.is_cuda)}
+    settings: Any = {"eps": args.adam_eps, "weight_decay": 0, "capturable": (gpu := rate.is_cuda)}
     optimizer = torch.optim.AdamW(online.parameters(), rate, fused=True, **settings)
     loss = torch.compile(compute_loss) if args.compile and gpu else compute_loss
 
@@ -291,7 +290,7 @@ SCRIPT = Path(globals().get("__file__", "notebook.py"))
 FIXED_BY_MODEL = ["family", "normalize", "hidden_size", "n_atoms", "v_min", "v_max"]  # what a saved network depends on
 FIXED_BY_REPLAY = ["env_id", "env_kwargs", "num_envs", "buffer_size"]  # and a saved replay
 IMAGE = {"total_timesteps": 1e6, "num_envs": 32, "batch_size": 64, "buffer_size": 1e5, "learning_starts": 5e3}
-IMAGE |= {"train_frequency": 16, "target_network_frequency": 4e3, "adam_eps": 1e-4, "weight_decay": 0}
+IMAGE |= {"train_frequency": 16, "target_network_frequency": 4e3, "adam_eps": 1e-4}
 IMAGE |= {"end_e": 0.1, "exploration_steps": 1e5, "max_hold": 1}
 ATARI = IMAGE | {"total_timesteps": 1e7, "normalize": False, "hidden_size": 512, "batch_size": 32, "buffer_size": 1e6}
 ATARI |= {"learning_starts": 2e4, "train_frequency": 4, "target_network_frequency": 8e3, "exploration_steps": 2.5e5}

@@ -59,7 +59,6 @@ class Args(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     learning_rate: NonNegativeFloat = 2e-3  # Adam's step size
     anneal_lr: bool = True  # lower the step size linearly to 0 over the run
     adam_eps: PositiveFloat = 1e-8  # added to Adam's denominator
-    weight_decay: NonNegativeFloat = 0.1  # AdamW's; it keeps values from running away on easy problems
     max_grad_norm: NonNegativeFloat = 0.0  # clip the gradient to this norm; 0 is off
     gamma: Fraction = 0.99  # discount per step
     batch_size: Few = 192  # transitions per update
@@ -82,7 +81,7 @@ class Args(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     alpha: Fraction = 0.5  # how strongly priorities skew the draws; 0 is uniform
     beta: Fraction = 0.4  # how much of that skew the weights undo at first; rises to 1 over the run
     n_step: Few = 3  # rewards summed before the bootstrap; 1 is off
-    noisy: bool = True  # explore by noise in the weights; epsilon is then 0, except in its decay if --max-hold > 1
+    noisy: bool = True  # explore by noise in the weights; with --max-hold 1, it takes the place of epsilon
     noise_scale: NonNegativeFloat = 0.5  # the noise that the weights start with
     small_encoder: bool = False  # on Atari, the two 5x5 convolutions of data-efficient Rainbow
     eval_frequency: NonNegativeInt = 100_000  # steps between evaluations; 0 is only at the end
@@ -346,7 +345,7 @@ def train(args: Args) -> QNetwork:
     envs, online, device = prepare(args)
     target, replay = copy.deepcopy(online).requires_grad_(False), Replay(args, envs, device)
     rate = torch.tensor(args.learning_rate, device=device)  # a tensor, so that a CUDA graph sees it change
-    settings: Any = {"eps": args.adam_eps, "weight_decay": args.weight_decay, "capturable": (gpu := rate.is_cuda)}
+    settings: Any = {"eps": args.adam_eps, "weight_decay": 0, "capturable": (gpu := rate.is_cuda)}
     optimizer = torch.optim.AdamW(online.parameters(), rate, fused=True, **settings)
     loss = torch.compile(compute_loss) if args.compile and gpu else compute_loss
 
@@ -372,7 +371,7 @@ def train(args: Args) -> QNetwork:
         while run.goes_on():  # it also logs, evaluates and saves
             decay = min(1, max(0, run.step - args.learning_starts) / max(1, args.exploration_steps))
             epsilon = run.notes["charts/epsilon"] = args.start_e + decay * (args.end_e - args.start_e)
-            if args.noisy and (decay == 1 or args.max_hold == 1):  # noise replaces ε, but for held actions early on
+            if args.noisy and args.max_hold == 1:  # noise replaces ε, but it cannot hold an action
                 epsilon = run.notes["charts/epsilon"] = 0
             envs.send(explore(choose(), envs, epsilon, args.max_hold if decay < 1 else 1))  # start env.step
             optimizer.param_groups[0]["lr"].fill_(args.learning_rate * (1 - run.progress if args.anneal_lr else 1))
@@ -398,7 +397,7 @@ FIXED_BY_MODEL = ["family", "normalize", "hidden_size", "n_atoms", "v_min", "v_m
 FIXED_BY_MODEL += ["distributional", "dueling", "noisy", "small_encoder"]
 FIXED_BY_REPLAY = ["env_id", "env_kwargs", "num_envs", "buffer_size", "prioritized", "alpha"]  # and a saved replay
 IMAGE = {"total_timesteps": 1e6, "num_envs": 32, "batch_size": 64, "buffer_size": 1e5, "learning_starts": 5e3}
-IMAGE |= {"train_frequency": 16, "target_network_frequency": 4e3, "adam_eps": 1e-4, "weight_decay": 0}
+IMAGE |= {"train_frequency": 16, "target_network_frequency": 4e3, "adam_eps": 1e-4}
 IMAGE |= {"end_e": 0.1, "exploration_steps": 1e5, "max_hold": 1}
 ATARI = IMAGE | {"total_timesteps": 1e7, "normalize": False, "hidden_size": 512, "batch_size": 32, "buffer_size": 1e6}
 ATARI |= {"learning_starts": 2e4, "train_frequency": 4, "target_network_frequency": 8e3, "exploration_steps": 2.5e5}

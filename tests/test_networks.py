@@ -50,13 +50,10 @@ def test_noise_explores_before_any_update_and_is_off_in_evaluation():
     assert torch.equal(online.eval()(obs), online(obs))
 
 
-@pytest.mark.parametrize(
-    ("settings", "first", "last"), [({}, 1, 0), ({"max_hold": 1}, 0, 0), ({"noisy": False}, 1, 0.05)]
-)
-def test_noise_takes_the_place_of_random_actions_once_none_is_held(settings, first, last, tmp_path):
-    train(rainbow, tmp_path, log_frequency=20, **settings)
-    epsilons = column(tmp_path, "charts/epsilon")
-    assert (epsilons[0], epsilons[-1]) == pytest.approx((first, last))
+@pytest.mark.parametrize(("noisy", "max_hold", "random"), [(True, 1, False), (True, 30, True), (False, 1, True)])
+def test_noise_takes_the_place_of_random_actions_unless_they_are_held(noisy, max_hold, random, tmp_path):
+    train(rainbow, tmp_path, log_frequency=20, noisy=noisy, max_hold=max_hold)
+    assert {epsilon > 0 for epsilon in column(tmp_path, "charts/epsilon")} == {random}
 
 
 def test_every_pass_of_an_update_draws_its_own_noise():

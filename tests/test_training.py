@@ -80,7 +80,7 @@ def test_a_narrow_support_shows_in_the_log(algo, tmp_path):
 
 @pytest.mark.parametrize("huber", [False, True])
 def test_rainbow_with_every_part_off_is_dqn(huber, tmp_path):
-    plain = train(dqn, tmp_path / "dqn", huber=huber)
+    plain = train(dqn, tmp_path / "dqn", huber=huber, weight_decay=0)
     assert torch.equal(weights(plain), weights(train(rainbow, tmp_path / "rainbow", huber=huber, **ALL_OFF)))
 
 

@@ -32,8 +32,8 @@ CHANGES = {
     "double_dqn": "compute_loss",
     "dueling": "QNetwork.__init__ QNetwork.forward",
     "per": PRIORITIES,
-    "c51": f"{NETWORK} Args.huber Args.__init__",
-    "qrdqn": f"{NETWORK} Args.huber",
+    "c51": f"{NETWORK} Args.huber Args.weight_decay train Args.__init__",
+    "qrdqn": f"{NETWORK} Args.huber Args.weight_decay train",
     "rainbow": f"{PRIORITIES} Args.__init__ FIXED_BY_MODEL QNetwork.__init__ QNetwork.forward QNetwork.expectation "
     "make_encoder Batch.rewards Batch.discounts",
 }
@@ -96,7 +96,7 @@ def drift_of(child: str) -> list[str]:
     problems, tables, wanted = [], family_defaults(ours), family_defaults(theirs)
     wanted["ATARI"] |= PAPERS.get(child, {})
     for family in FAMILIES:
-        flags = {flag for flag, _ in tables[family].items() ^ wanted[family].items()}
+        flags = {flag for flag, _ in tables[family].items() ^ wanted[family].items() if f"Args.{flag}" in ours}
         problems += [f"{family}'s {flag} is neither {parent}.py's nor its paper's" for flag in sorted(flags)]
     for found in (ours, theirs):  # a class is compared by its first line, and member by member
         found.update({name: text.partition("\n")[0] for name, text in found.items() if text.startswith("class ")})

@@ -12,7 +12,7 @@ ALL_OFF = {"distributional": False, "double": False, "dueling": False, "prioriti
 ALL_OFF |= {"n_step": 1}
 
 # Random play in a tiny environment, for long enough to fit its values.
-FIT = {"total_timesteps": 3000, "num_envs": 8, "batch_size": 64, "buffer_size": 9000, "learning_rate": 0.02}
+FIT = {"total_timesteps": 4500, "num_envs": 8, "batch_size": 64, "buffer_size": 9000, "learning_rate": 0.02}
 FIT |= {"end_e": 1, "max_hold": 1, "train_frequency": 8, "target_network_frequency": 100, "log_frequency": 1000}
 
 

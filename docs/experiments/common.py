@@ -45,7 +45,8 @@ SETTINGS: dict[str, Any] = {  # spelled out, so that the figures do not depend o
 def train(script: ModuleType, **flags: Any) -> tuple[Any, dict[str, Array]]:
     """Run a script in a temporary folder. Gives its network, and each evaluation metric over time."""
     with TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
-        network = script.train(script.Args(**SETTINGS | flags, run_dir=folder))
+        shared = {name: value for name, value in SETTINGS.items() if name in script.Args.model_fields}
+        network = script.train(script.Args(**shared | flags, run_dir=folder))
         rows = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines() if "eval/" in line]
     return network, {name: np.array([row[name] for row in rows]) for name in rows[0]}
 

@@ -4,7 +4,7 @@ from algos import dqn
 from docs.experiments import style
 from docs.experiments.common import SEEDS, SETTINGS, Array, train_seeds
 
-NO_REPLAY = {"buffer_size": 1}  # holds only the newest step of each environment
+NO_REPLAY = {"buffer_size": SETTINGS["num_envs"]}  # holds only the newest step of each environment
 NO_TARGET = {"target_network_frequency": SETTINGS["train_frequency"]}  # a copy after every update
 VARIANTS = {"both fixes": {}, "no target network": NO_TARGET, "no replay": NO_REPLAY, "neither": NO_REPLAY | NO_TARGET}
 

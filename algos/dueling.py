@@ -57,7 +57,7 @@ class Args(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     learning_rate: NonNegativeFloat = 2e-3  # Adam's step size
     anneal_lr: bool = True  # lower the step size linearly to 0 over the run
     adam_eps: PositiveFloat = 1e-8  # added to Adam's denominator
-    weight_decay: NonNegativeFloat = 0.1  # AdamW's; it keeps values from running away on easy problems
+    weight_decay: NonNegativeFloat = 0.03  # AdamW's; it keeps values from running away on easy problems
     max_grad_norm: NonNegativeFloat = 0.0  # clip the gradient to this norm; 0 is off
     gamma: Fraction = 0.99  # discount per step
     batch_size: Few = 192  # transitions per update

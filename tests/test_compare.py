@@ -164,7 +164,7 @@ def test_both_formats_spell_one_atari_protocol(env_id):
     old |= dict.fromkeys(["full_action_space", "reward_clipping", "episodic_life", "life_loss_info"], False)
     write_run([1], env_id=env_id, seed=1, format=1, atari=old)
     with dqn.Environments(dqn.Args(env_id=env_id), 1) as envs:
-        write_run([3], env_id=env_id, seed=2, atari=envs.protocol, **run_folder.FORMAT_1_FLAGS)
+        write_run([3], env_id=env_id, seed=2, atari=envs.rules, **run_folder.FORMAT_1_FLAGS)
     assert "Notes" not in run() and table("scores", "method", "seeds") == [("dqn", "2")]
 
 

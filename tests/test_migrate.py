@@ -1,4 +1,4 @@
-"""data/format_1.zip holds a small run of each of the first seven scripts, as first released. Never rewrite it."""
+"""data/format_N.zip holds a small run of each of the first seven scripts, as released. Never rewrite those files."""
 
 import json
 import shutil
@@ -71,3 +71,14 @@ def test_one_damaged_run_does_not_hold_up_the_others(runs):
     assert [config(runs / name)["format"] for name in ("c51", "dqn")] == [1, 2]
     with pytest.raises(SystemExit, match="no run folder"):
         migrate.main([runs / "nowhere"])
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_format_2_folders_open_as_they_are(name, tmp_path):
+    shutil.unpack_archive(ROOT / "tests/data/format_2.zip", tmp_path)
+    algo, folder = SCRIPTS[name], tmp_path / name
+    logged = rows(folder)
+    evaluation = algo.evaluate(algo.load(folder), algo.Args(evaluate=str(folder)), 200)
+    assert evaluation == pytest.approx({key: logged[-1][key] for key in evaluation}, abs=1e-4)
+    resume(algo, folder, total_timesteps=280)
+    assert rows(folder)[: len(logged)] == logged and column(folder, "charts/updates")[-1] == 30

@@ -429,7 +429,7 @@ class Run(ExitStack):  # the folder and the log; however the run ends, it saves 
             where = args.wandb_entity, args.wandb_project_name, folder, old.get("wandb_id")
             self.wandb: Any = wandb.init(*where, reinit="finish_previous", **options) if args.track else None
         if self.wandb:
-            self.push(lambda error, *_: None if error else self.wandb.finish())  # or else wandb does, at the exit
+            self.push(lambda error, *_: self.wandb.finish(exit_code=int(bool(error))))  # frees its id for a resume
             self.wandb.define_metric("*", step_metric="global_step")  # wandb's own step cannot go back to a checkpoint
             self.config["wandb_id"] = self.wandb.id
         if max(folder.glob("*.pt"), key=os.path.getmtime, default=folder).name == "model.pt":  # ahead of the checkpoint

@@ -11,6 +11,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import wandb
 from helpers import QUICK, ROOT, words
 
 from algos.tools import sweep
@@ -349,6 +350,7 @@ def test_a_real_run_resumes_under_its_wandb_id(monkeypatch):
     for key, value in {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "OMP_NUM_THREADS": "1"}.items():
         monkeypatch.setenv(key, value)
     monkeypatch.setenv("PYTHONPATH", str(Path.cwd()))
+    wandb.setup()  # as in a notebook: the runs then share a service that outlives them, and that refuses an id in use
     Path("held.py").write_text(
         "import pathlib, time, gymnasium\n"
         "from gymnasium.envs.classic_control import CartPoleEnv\n"

@@ -10,10 +10,11 @@ import torch
 from gymnasium import spaces
 from tiny_envs import Shaped, register
 
-from algos import c51, double_dqn, dqn, dueling, per, qrdqn, rainbow
+from algos import c51, double_dqn, dqn, dueling, iqn, per, pqn, qrdqn, rainbow
 
 ROOT = Path(__file__).resolve().parents[1]
-SCRIPTS = {script.SCRIPT.stem: script for script in [dqn, double_dqn, dueling, per, c51, qrdqn, rainbow]}
+SCRIPTS = {script.SCRIPT.stem: script for script in [dqn, double_dqn, dueling, per, c51, qrdqn, iqn, rainbow, pqn]}
+WITH_REPLAY = [name for name in SCRIPTS if name != "pqn"]
 
 # A run that takes a fraction of a second, and still reaches every branch of the loop.
 QUICK = {
@@ -30,10 +31,20 @@ QUICK = {
     "log_frequency": 50,
     "device": "cpu",
 }
+REPLAY_FLAGS = {"buffer_size", "learning_starts", "train_frequency", "target_network_frequency"}
+
+
+def quick_flags(algo, **settings):
+    """pqn.py has no use for the replay's flags. It gets a short rollout, which holds two batches."""
+    flags = QUICK | settings
+    if algo.SCRIPT.stem != "pqn":
+        return flags
+    rollout = {"num_steps": 2 * -(-flags["batch_size"] // flags["num_envs"]), "update_epochs": 1, "warmup_updates": 4}
+    return rollout | {name: value for name, value in flags.items() if name not in REPLAY_FLAGS}
 
 
 def quick(algo, **settings):
-    return algo.Args(**QUICK | settings)
+    return algo.Args(**quick_flags(algo, **settings))
 
 
 def words(**settings):

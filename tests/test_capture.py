@@ -132,8 +132,8 @@ def run_on_meta(script, **settings):
 
 @pytest.mark.parametrize("settings", [{}, ATARI], ids=["flat", "atari"])
 def test_acting_and_updating_stay_on_the_device(algo, settings):
-    actions, _ = run_on_meta(edited(algo, ALWAYS_CAPTURE), **settings)
-    assert actions.shape == (2,)
+    chosen, _ = run_on_meta(edited(algo, ALWAYS_CAPTURE), **settings)
+    assert {tensor.shape for tensor in tree_leaves(chosen)} == {(2,)}
 
 
 @pytest.mark.parametrize("code", ["torch.randn(3)", "batch.obs[torch.arange(2)]", "losses.cpu()", "losses.unique()"])

@@ -8,17 +8,19 @@ from gymnasium import spaces
 from helpers import QUICK, SCRIPTS, config, words
 from tiny_envs import Scripted, Shaped, register
 
-from algos import c51, dqn, qrdqn, rainbow
+from algos import c51, dqn, iqn, qrdqn, rainbow
 
 
-def test_defaults_follow_the_family_everywhere(algo):
-    atari = algo.Args(env_id="ALE/Pong-v5")
-    assert algo.parse_args(["--env-id", "ALE/Pong-v5"]) == atari
+def test_defaults_follow_the_family_everywhere(replaying):
+    atari = replaying.Args(env_id="ALE/Pong-v5")
+    assert replaying.parse_args(["--env-id", "ALE/Pong-v5"]) == atari
     assert (atari.batch_size, atari.train_frequency, atari.buffer_size) == (32, 4, 1_000_000)
     assert (atari.learning_starts, atari.target_network_frequency, atari.exploration_steps) == (20_000, 8_000, 250_000)
-    optimizer = {c51: (2.5e-4, 0.01 / 32), qrdqn: (5e-5, 0.01 / 32)}.get(algo, (6.25e-5, 1.5e-4))
+    optimizer = {c51: (2.5e-4, 0.01 / 32), qrdqn: (5e-5, 0.01 / 32), iqn: (5e-5, 0.01 / 32)}.get(
+        replaying, (6.25e-5, 1.5e-4)
+    )
     assert (atari.learning_rate, atari.adam_eps) == optimizer
-    assert algo.Args(env_id="ale_py:PongNoFrameskip-v4").family == "atari"
+    assert replaying.Args(env_id="ale_py:PongNoFrameskip-v4").family == "atari"
 
 
 @pytest.mark.parametrize("env_id", ["CartPole-v1", "MinAtar/Breakout-v0"])
@@ -36,7 +38,7 @@ def test_help_shows_the_family_and_the_units(algo, capsys):
     with pytest.raises(SystemExit, match="0"):
         algo.parse_args(["--env-id", "ALE/Pong-v5", "--help"])
     text = " ".join(capsys.readouterr().out.replace("│", " ").split())
-    assert "steps before the first update (default: 20000)" in text and "one step is 4 frames" in text
+    assert "neurons in each hidden layer (default: 512)" in text and "one step is 4 frames" in text
 
 
 @pytest.mark.parametrize("text", ["1e7", "10_000_000", "10000000.0"])

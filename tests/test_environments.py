@@ -162,8 +162,8 @@ def test_neighbouring_seeds_share_no_environment():
     assert len(torch.cat(starts).unique(dim=0)) == 8
 
 
-def test_minatar(algo):
-    player = Player(algo, env_id="MinAtar/Breakout-v1").play(9)
+def test_minatar(replaying):
+    player = Player(replaying, env_id="MinAtar/Breakout-v1").play(9)
     assert player.loss()[0].isfinite().all()
     assert (player.args.family, player.replay.frames.dtype) == ("image", torch.bool)
 

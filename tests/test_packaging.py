@@ -5,7 +5,7 @@ import sys
 import tomllib
 
 import pytest
-from helpers import QUICK, ROOT, SCRIPTS, config, words
+from helpers import ROOT, SCRIPTS, config, quick_flags, words
 
 ENV_IDS = ["CartPole-v1", "FrozenLake-v1", "tiny_envs:Chain-v0", "ALE/Pong-v5"]
 
@@ -21,7 +21,8 @@ for index, env_id in enumerate(ids.split()):
 
 def trains_everywhere(folder, how, name, prelude=""):
     shutil.copy(ROOT / "tests/tiny_envs.py", folder)
-    flags = words(**QUICK | {"total_timesteps": 60, "max_episode_steps": 20, "eval_episodes": 1, "num_envs": 1})
+    algo = SCRIPTS[name.removeprefix("dqn_lineage.").removesuffix(".py")]
+    flags = words(**quick_flags(algo, total_timesteps=60, max_episode_steps=20, eval_episodes=1, num_envs=1))
     subprocess.run([sys.executable, "-I", "-c", prelude + DRIVER, how, name, " ".join(ENV_IDS), *flags], cwd=folder)
     runs = [config(folder / f"run{index}") for index in range(len(ENV_IDS))]
     return [run["env_id"] for run in runs if run["finished"]] == ENV_IDS

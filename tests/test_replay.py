@@ -19,14 +19,14 @@ def played(algo, rounds, n_step=1, **script):
 
 
 @pytest.mark.parametrize(("terminated", "truncated", "target"), [(True, False, 1), (False, True, 6), (True, True, 1)])
-def test_only_termination_cuts_the_bootstrap(algo, terminated, truncated, target):
-    batch = everything(played(algo, 1, rewards=[1], terminated=terminated, truncated=truncated).replay)
+def test_only_termination_cuts_the_bootstrap(replaying, terminated, truncated, target):
+    batch = everything(played(replaying, 1, rewards=[1], terminated=terminated, truncated=truncated).replay)
     assert batch.rewards + 10 * batch.discounts == target
 
 
-def test_episodes_do_not_run_together(algo):
+def test_episodes_do_not_run_together(replaying):
     """The scripted environment also reuses its array, so this shows that observations are copied."""
-    replay = played(algo, 8, terminated=False, truncated=True).replay
+    replay = played(replaying, 8, terminated=False, truncated=True).replay
     assert records(replay) == [(start, 1, start + 1, 0.5) for start in [0, 1, 2, 10, 11, 12]]
 
 
@@ -103,10 +103,12 @@ def true_record(column, row, n):
 
 
 @given(st.integers(1, 3), st.integers(1, 12), st.sampled_from([1, 4]), st.integers(1, 4), st.integers(0, 2**32))
-def test_replay_matches_a_plain_list(algo, width, capacity, stack, n, seed):
-    n, rng, frames = n if algo is rainbow else 1, np.random.default_rng(seed), itertools.count(1)
-    args = quick(algo, num_envs=width, buffer_size=capacity, gamma=0.5, **{"n_step": n} if algo is rainbow else {})
-    replay = algo.Replay(args, row(stack, obs=[[0] * stack]), torch.device("cpu"))
+def test_replay_matches_a_plain_list(replaying, width, capacity, stack, n, seed):
+    n, rng, frames = n if replaying is rainbow else 1, np.random.default_rng(seed), itertools.count(1)
+    args = quick(
+        replaying, num_envs=width, buffer_size=capacity, gamma=0.5, **{"n_step": n} if replaying is rainbow else {}
+    )
+    replay = replaying.Replay(args, row(stack, obs=[[0] * stack]), torch.device("cpu"))
     columns = [random_column(rng, 25, frames, stack) for _ in range(width)]
     torch.manual_seed(seed)
     for now in range(25):

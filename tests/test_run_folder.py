@@ -103,20 +103,20 @@ def state(run):
     return saved | {"optimizer": saved["optimizer"]["state"]}, run.step, run.updates
 
 
-def test_resuming_restores_everything_and_carries_on(algo, tmp_path, monkeypatch):
-    runs, start = [], algo.Run.__init__
+def test_resuming_restores_everything_and_carries_on(replaying, tmp_path, monkeypatch):
+    runs, start = [], replaying.Run.__init__
 
     def start_and_compare(run, *args, **parts):
         start(run, *args, **parts)
         runs.append(run)
         torch.testing.assert_close(state(run), state(runs[0]), atol=0, rtol=0)
 
-    monkeypatch.setattr(algo.Run, "__init__", start_and_compare)
-    interrupt = watching(algo, lambda run: run.step >= 80 and signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(replaying.Run, "__init__", start_and_compare)
+    interrupt = watching(replaying, lambda run: run.step >= 80 and signal.raise_signal(signal.SIGINT))
     with interrupt, pytest.raises(SystemExit, match="130"):
-        train(algo, tmp_path, env_id=register(Scripted, rewards=[1] * 7), buffer_size=400)
+        train(replaying, tmp_path, env_id=register(Scripted, rewards=[1] * 7), buffer_size=400)
     assert not config(tmp_path)["finished"]
-    resume(algo, tmp_path)
+    resume(replaying, tmp_path)
     optimizer = runs[1].parts["optimizer"]
     assert optimizer.state_dict()["state"][0]["step"] == column(tmp_path, "charts/updates")[-1] == 20
     assert optimizer.param_groups[0]["lr"] < runs[0].parts["optimizer"].param_groups[0]["lr"] / 10

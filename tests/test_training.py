@@ -6,7 +6,7 @@ import torch
 from helpers import column, edited, quick, rows, train, watching, weights
 from tiny_envs import Chain, Scripted, register
 
-from algos import c51, dqn, qrdqn, rainbow
+from algos import c51, dqn, iqn, pqn, qrdqn, rainbow
 
 ALL_OFF = {"distributional": False, "double": False, "dueling": False, "prioritized": False, "noisy": False}
 ALL_OFF |= {"n_step": 1}
@@ -26,7 +26,7 @@ def action_values(network):
 @pytest.mark.parametrize(("terminates", "expected"), [(True, [0.5, 1.5, 0, 1]), (False, [1, 2, 1, 2])])
 def test_learns_known_values(algo, terminates, expected, tmp_path):
     """Both episodes last two steps; only the one cut by a time limit bootstraps past its end."""
-    settings = {"n_step": 1, "noisy": False} if algo is rainbow else {}
+    settings = {rainbow: {"n_step": 1, "noisy": False}, pqn: {"q_lambda": 0}}.get(algo, {})  # as play is random
     network = train(algo, tmp_path, env_id=register(Chain, 2, terminates=terminates), gamma=0.5, **FIT, **settings)
     assert action_values(network).flatten().tolist() == pytest.approx(expected, abs=0.05)
     assert rows(tmp_path)[-1]["eval/start_value"] == pytest.approx(expected[1], abs=0.05)
@@ -72,6 +72,17 @@ def test_qrdqn_learns_the_distribution_and_cvar_plays_safe(alpha, action, bootst
     assert scores[0]["eval/episodic_return"] == 1 and scores[1]["eval/episodic_return"] > 2
 
 
+@pytest.mark.parametrize(("alpha", "action", "bootstrapped"), [(1, 1, [-1, -1, 2, 2, 2]), (0.2, 0, [0.5] * 5)])
+def test_iqn_learns_the_distribution_at_any_level_and_cvar_plays_safe(alpha, action, bootstrapped, tmp_path):
+    network = train(iqn, tmp_path, **GAMBLE | {"hidden_size": 32, "learning_rate": 0.01}, kappa=0, cvar_alpha=alpha)
+    before, choice = network(torch.eye(2), torch.tensor([0.07, 0.16, 0.37, 0.6, 0.9]).expand(2, 5))
+    assert choice[0].tolist() == pytest.approx([1] * 5, abs=0.2)
+    assert choice[1].tolist() == pytest.approx([-2, -2, 4, 4, 4], abs=0.2)
+    assert before[0].tolist() == pytest.approx(bootstrapped, abs=0.2)
+    assert network.greedy(torch.eye(2))[1][1] == action
+    assert iqn.load(tmp_path, n_quantiles=1000)(torch.eye(2)).shape == (2, 2, 1000)
+
+
 @pytest.mark.parametrize("algo", [c51, rainbow])
 def test_a_narrow_support_shows_in_the_log(algo, tmp_path):
     train(algo, tmp_path, v_min=-1, v_max=1)
@@ -84,12 +95,12 @@ def test_rainbow_with_every_part_off_is_dqn(huber, tmp_path):
     assert torch.equal(weights(plain), weights(train(rainbow, tmp_path / "rainbow", huber=huber, **ALL_OFF)))
 
 
-def test_updates_leave_the_target_alone_between_copies(algo, tmp_path):
+def test_updates_leave_the_target_alone_between_copies(replaying, tmp_path):
     seen = []
     with watching(
-        algo, lambda run: seen.append([weights(run.parts[name]).sum().item() for name in ("online", "target")])
+        replaying, lambda run: seen.append([weights(run.parts[name]).sum().item() for name in ("online", "target")])
     ):
-        train(algo, tmp_path)
+        train(replaying, tmp_path)
     online, target = (len(set(sums)) for sums in zip(*seen, strict=True))
     assert (online, target) == (21, 5)  # 20 updates; 5 copies, of which the first comes before any update
 
@@ -103,8 +114,8 @@ def test_updates_and_copies_follow_the_steps(num_envs, tmp_path):
     assert "".join(script.EVENTS) == "T" + "u" * 51 + "T" + "u" * 50 + "T" + "u" * 5
 
 
-def test_the_smallest_buffer_and_no_warm_up(algo, tmp_path):
-    train(algo, tmp_path, env_id=register(Scripted, rewards=[1]), buffer_size=1, learning_starts=0, num_envs=1)
+def test_the_smallest_buffer_and_no_warm_up(replaying, tmp_path):
+    train(replaying, tmp_path, env_id=register(Scripted, rewards=[1]), buffer_size=1, learning_starts=0, num_envs=1)
     assert column(tmp_path, "charts/updates")[-1] == 25
 
 
@@ -149,7 +160,7 @@ ELSEWHERE = "run_dir resume evaluate track wandb_project_name wandb_entity captu
 ELSEWHERE += "keep_checkpoint device cuda_graphs compile family small_encoder cvar_alpha env_kwargs"
 OTHER = {"env_id": "MountainCar-v0", "precision": "bfloat16", "max_episode_steps": 5, "max_grad_norm": 1e-4}
 OTHER |= {"eval_frequency": 30, "eval_e": 1, "adam_eps": 0.1, "buffer_size": 8, "end_e": 1, "start_e": 0}
-OTHER |= {"kappa": 0, "v_min": -1, "v_max": 1, "max_hold": 1}
+OTHER |= {"kappa": 0, "v_min": -1, "v_max": 1, "max_hold": 1, "num_steps": 5, "update_epochs": 2}
 NEEDS = {"huber": {"distributional": False}}
 
 

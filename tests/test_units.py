@@ -7,7 +7,7 @@ import torch
 from helpers import SCRIPTS, Player, column, quick, rows, train, watching
 from tiny_envs import Lottery, Scripted, register
 
-from algos import c51, dqn, qrdqn
+from algos import c51, dqn, iqn, qrdqn
 
 STRETCH, SHIFT = np.float32([1, 4000, 0.002, 1]), np.float32([0, 9000, -0.01, 0])
 
@@ -71,6 +71,8 @@ def test_the_scale_is_a_tenth_of_the_largest_return(script, largest, tmp_path):
 
 BET = {"num_envs": 50, "batch_size": 256, "train_frequency": 50, "total_timesteps": 20_000, "buffer_size": 40_000}
 BET |= {"learning_rate": 0.03, "end_e": 1, "log_frequency": 10**6, "target_network_frequency": 1000}
+# iqn.py's own width and step size. At BET's, the few units that embed its level all die.
+WIDE = {name: iqn.Args.model_fields[name].default for name in ("hidden_size", "learning_rate", "train_frequency")}
 
 
 def test_returns_in_the_thousands(algo, tmp_path):
@@ -83,9 +85,11 @@ def test_returns_in_the_thousands(algo, tmp_path):
     (c51, {"sure": 1, "prize": 5, "fine": -500, "chance": 0.02}, {}),
     (qrdqn, {"sure": 1, "prize": 3, "fine": -100, "chance": 0.05}, {}),
     (qrdqn, {"sure": 0, "prize": 6, "fine": -1, "chance": 0.3}, {"cvar_alpha": 0.25}),
+    (iqn, {"sure": 1, "prize": 3, "fine": -100, "chance": 0.05}, WIDE),
+    (iqn, {"sure": 0, "prize": 6, "fine": -1, "chance": 0.3}, {"cvar_alpha": 0.25}),
 ])  # fmt: skip
 def test_a_rare_loss_is_seen(algo, bet, flags, tmp_path):
-    assert train(algo, tmp_path, env_id=register(Lottery, **bet), **BET, **flags).act(0) == 0
+    assert train(algo, tmp_path, env_id=register(Lottery, **bet), **BET | flags).act(0) == 0
 
 
 @pytest.mark.parametrize("name", ["c51", "rainbow"])

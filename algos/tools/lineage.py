@@ -23,7 +23,7 @@ ALGOS = Path(__file__).resolve().parents[1]
 
 # Parents come before their children.
 PARENTS = {"double_dqn": "dqn", "dueling": "double_dqn", "per": "double_dqn", "c51": "dqn", "qrdqn": "dqn"}
-PARENTS |= {"rainbow": "c51"}
+PARENTS |= {"rainbow": "c51", "iqn": "qrdqn", "pqn": "dqn"}
 
 # The definitions that a script's idea changes or drops. It may also add some.
 NETWORK = "QNetwork QNetwork.__init__ QNetwork.forward QNetwork.greedy FIXED_BY_MODEL compute_loss"
@@ -36,6 +36,11 @@ CHANGES = {
     "qrdqn": f"{NETWORK} Args.huber Args.weight_decay train",
     "rainbow": f"{PRIORITIES} Args.__init__ FIXED_BY_MODEL QNetwork.__init__ QNetwork.forward QNetwork.expectation "
     "make_encoder Batch.rewards Batch.discounts",
+    "iqn": "Args.n_quantiles QNetwork.__init__ QNetwork.forward FIXED_BY_MODEL compute_loss",
+    "pqn": "Args.num_envs Args.buffer_size Args.learning_starts Args.train_frequency Args.target_network_frequency "
+    "Args.start_e QNetwork.__init__ QNetwork.forward make_encoder Batch.rewards Batch.discounts Batch.next_obs "
+    "compute_loss Replay Replay.__init__ Replay.add Replay.observations Replay.sample Replay.state_dict "
+    "Replay.load_state_dict train FIXED_BY_REPLAY prepare",
 }
 
 # The Atari settings in which a script's paper departs from its parent's. No other default may differ.
@@ -44,6 +49,9 @@ PAPERS: dict[str, dict[str, float]] = {
     "c51": {"learning_rate": 2.5e-4, "adam_eps": 0.01 / 32, "max_grad_norm": 10},
     "qrdqn": {"learning_rate": 5e-5, "adam_eps": 0.01 / 32, "max_grad_norm": 10, "n_quantiles": 200, "kappa": 1},
     "rainbow": {"learning_rate": 6.25e-5, "adam_eps": 1.5e-4, "eval_e": 0},
+    "iqn": {"n_quantiles": 64, "n_draws": 64},
+    "pqn": {"num_envs": 128, "num_steps": 32, "update_epochs": 2, "batch_size": 128, "max_grad_norm": 10}
+    | {"learning_rate": 2.5e-4, "adam_eps": 1e-8, "end_e": 0.001, "exploration_steps": 1e6},
 }
 FAMILIES = ["IMAGE", "ATARI"]
 

@@ -1,12 +1,12 @@
-"""Time the scripts beside Stable-Baselines3, at equal network, batch size and updates per step, with a greedy policy.
+"""Time the scripts beside the fastest peers, at equal network, batch size and updates per step, with a greedy policy.
 
-    pip install -e ".[peers]"
+    pip install -e ".[peers,sbx]"
     python -m tests.benchmarks.speed --env-id ALE/Pong-v5
     python -m tests.benchmarks.speed --env-id ALE/Pong-v5 --device cuda -- --compile
 
-Each contestant gets a process of its own, one after another. Flags after `--` go to our scripts. The peer is SB3's
-DQN, or sb3-contrib's QR-DQN for qrdqn.py. It takes its settings from the script, and its best number of environments
-counts.
+Each contestant gets a process of its own, one after another. Flags after `--` go to our scripts. The peer is
+Stable-Baselines3's DQN, or sb3-contrib's QR-DQN for qrdqn.py and iqn.py, and on flat observations also SBX's DQN. A
+peer takes its settings from the script, and the best at its best number of environments counts. pqn.py has no peer.
 """
 
 import importlib
@@ -20,6 +20,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stdout
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import tyro
@@ -31,7 +32,7 @@ STEPS = {"flat": 24_000, "image": 16_000, "atari": 2_400}
 class Options:
     env_id: str = "CartPole-v1"
     device: str = "cpu"
-    algos: tuple[str, ...] = ("dqn", "double_dqn", "dueling", "per", "c51", "qrdqn", "rainbow")
+    algos: tuple[str, ...] = ("dqn", "double_dqn", "dueling", "per", "c51", "qrdqn", "iqn", "rainbow", "pqn")
     num_envs: tuple[int, ...] = (1, 0)  # ours; 0 is the script's default
     peer_envs: tuple[int, ...] = (1, 48)  # give none to leave the peer out
     subprocesses: bool = False  # the peer's environments in processes of their own, which pays with many cores
@@ -45,7 +46,8 @@ def settings(name, options, flags, num_envs):
     family = script.Args(env_id=options.env_id).family
     steps = options.steps or STEPS[family] * (10 if options.device != "cpu" and family == "atari" else 1)
     values = {"env_id": options.env_id, "device": options.device, "start_e": 0, "end_e": 0, "eval_episodes": 0}
-    values |= {"learning_starts": options.fill, "total_timesteps": options.fill + steps, "log_frequency": steps // 8}
+    values |= {} if name == "pqn" else {"learning_starts": options.fill}
+    values |= {"total_timesteps": options.fill + steps, "log_frequency": steps // 8}
     values |= {"num_envs": num_envs} if num_envs else {}
     return script, [f"--{key}={value}" for key, value in values.items()] + flags, options.fill + steps // 4
 
@@ -53,7 +55,10 @@ def settings(name, options, flags, num_envs):
 def workload(name, options, flags):
     script, argv, _ = settings(name, options, flags, 0)
     args = script.parse_args(argv)
-    return name == "qrdqn", args.hidden_size, args.batch_size, args.train_frequency
+    if name == "pqn":
+        return ((),)
+    peers = ("SB3 QR-DQN",) if name in ("qrdqn", "iqn") else ("SB3 DQN", "SBX DQN")[: 1 + (args.family == "flat")]
+    return peers, args.hidden_size, args.batch_size, args.train_frequency, getattr(args, "n_quantiles", 0)
 
 
 def run_ours(name, options, flags, num_envs):
@@ -67,7 +72,7 @@ def run_ours(name, options, flags, num_envs):
     return args.num_envs, began, [mark for mark in marks if mark[1] >= warm]
 
 
-def run_peer(name, options, flags, num_envs):
+def run_peer(peer, name, options, flags, num_envs):
     import gymnasium as gym
     import sb3_contrib
     import stable_baselines3 as sb3
@@ -79,7 +84,7 @@ def run_peer(name, options, flags, num_envs):
     if args.train_frequency % num_envs and num_envs % args.train_frequency:
         raise ValueError(f"SB3 cannot update once per {args.train_frequency} steps with {num_envs} environments")
     vector = vec_env.SubprocVecEnv if options.subprocesses else vec_env.DummyVecEnv
-    network = {"n_quantiles": args.n_quantiles} if name == "qrdqn" else {}
+    network = {"n_quantiles": args.n_quantiles} if peer == "SB3 QR-DQN" else {}
     if args.family == "atari":
         emulator = {"frameskip": 1, "repeat_action_probability": 0.25}
         envs = env_util.make_atari_env(f"ale_py:{args.env_id}", num_envs, env_kwargs=emulator, vec_env_cls=vector)
@@ -103,7 +108,10 @@ def run_peer(name, options, flags, num_envs):
 
         network["features_extractor_class"] = Encoder
 
-    model = (sb3_contrib.QRDQN if name == "qrdqn" else sb3.DQN)(
+    algorithm = sb3_contrib.QRDQN if peer == "SB3 QR-DQN" else sb3.DQN
+    if peer == "SBX DQN":
+        algorithm = importlib.import_module("sbx").DQN
+    model = algorithm(
         policy,
         envs,
         learning_rate=args.learning_rate,
@@ -140,17 +148,16 @@ def contest(*arguments):
     return num_envs, steps / seconds, updates / seconds, began - launched, host, gpu
 
 
-def race(names, options, flags):
-    """Time scripts that share a workload, and their peer. The rounds alternate, so a slow spell slows them all."""
-    peer = "SB3 QR-DQN" if "qrdqn" in names else "SB3 DQN"
-    entries = [(peer, run_peer, names[0], count) for count in options.peer_envs]
+def race(peers, names, options, flags):
+    """Time scripts that share a workload, and their peers. The rounds alternate, so a slow spell slows them all."""
+    entries = [(peer, partial(run_peer, peer), names[0], count) for peer in peers for count in options.peer_envs]
     entries += [(f"{name}.py", run_ours, name, count) for name in names for count in options.num_envs]
     rounds = [
         [contest(runner, name, options, flags, count) for _, runner, name, count in entries]
         for _ in range(options.repeats)
     ]
     medians = [list(map(statistics.median, zip(*results, strict=True))) for results in zip(*rounds, strict=True)]
-    best = max((row[1] for row in medians[: len(options.peer_envs)]), default=0)
+    best = max((row[1] for row in medians[: len(peers) * len(options.peer_envs)]), default=0)
     for (label, *_), (num_envs, steps, updates, start, host, gpu) in zip(entries, medians, strict=True):
         ratio = f"{steps / best:.2f}" if best else ""
         speeds = f"{num_envs:.0f} | {steps:,.0f} | {updates:,.0f} | {ratio}"
@@ -165,8 +172,8 @@ def main():
         groups.setdefault(workload(name, options, flags), []).append(name)
     print("| Program | Environments | Steps/s | Updates/s | x best peer | Start-up s | Peak GB | GPU GB |")
     print("|---" * 8 + "|")
-    for names in groups.values():
-        race(names, options, flags)
+    for (peers, *_), names in groups.items():
+        race(peers, names, options, flags)
 
 
 if __name__ == "__main__":

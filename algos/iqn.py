@@ -1,0 +1,594 @@
+# /// script
+# requires-python = ">=3.11"
+# dependencies = ["torch>=2.11", "gymnasium>=1.4", "ale-py>=0.12.1", "tyro>=1.0.17", "wandb>=0.32", "numpy>=2.4",
+#     "pydantic>=2.12", "psutil>=7.2", "filelock>=3.20", "pygame-ce>=2.5.9", "imageio[ffmpeg]>=2.37"]
+# ///
+"""IQN (Dabney et al. 2018, "Implicit Quantile Networks for Distributional Reinforcement Learning"). Parent: qrdqn.py.
+
+The flaw: QR-DQN has an output for each of N fixed levels, and knows nothing between or beyond them.
+The fix: make the level τ an input, and train on levels drawn at random. One network then holds every quantile.
+
+    q_τ(s, a) = head(encoder(s) ⊙ φ(τ))        φ(τ) = ReLU(Linear(cos πiτ, i = 1…64))        loss: as QR-DQN's
+
+    python iqn.py --env-id ALE/Pong-v5 --track
+"""
+
+import copy
+import gc
+import json
+import os
+import random
+import re
+import signal
+import sys
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+
+import ale_py
+import filelock
+import gymnasium as gym
+import imageio.v2 as imageio
+import numpy as np
+import psutil
+import torch
+import tyro
+import wandb
+from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor, nn
+
+Few = Annotated[int, Field(ge=1, le=16_384)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+class Args(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
+    """Defaults follow --env-id. Periods count agent steps, summed over environments. On Atari one step is 4 frames."""
+
+    env_id: str = "CartPole-v1"  # any Gymnasium id with discrete actions; your own as module:Name-v0
+    env_kwargs: dict[str, Any] = {}  # passed to the environment, such as '{"capacity": 3000}'
+    family: Literal["flat", "image", "atari"] = "flat"  # follows from the observations, and chooses the defaults
+    total_timesteps: PositiveInt = 480_000  # length of the run, in steps
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 1  # fixes the weights, the random draws and the environments
+    num_envs: Few = 48  # environments stepped together; the number of updates stays the same
+    max_episode_steps: NonNegativeInt = 0  # time limit in steps; 0 is the environment's own
+    normalize: bool = True  # standardise observations and scale values, so that their units do not matter
+    hidden_size: Few = 128  # neurons in each hidden layer
+    learning_rate: NonNegativeFloat = 2e-3  # Adam's step size
+    anneal_lr: bool = True  # lower the step size linearly to 0 over the run
+    adam_eps: PositiveFloat = 1e-8  # added to Adam's denominator
+    max_grad_norm: NonNegativeFloat = 0.0  # clip the gradient to this norm; 0 is off
+    gamma: Fraction = 0.99  # discount per step
+    batch_size: Few = 192  # transitions per update
+    buffer_size: PositiveInt = 240_000  # steps that the replay holds
+    learning_starts: NonNegativeInt = 1_000  # steps before the first update
+    train_frequency: PositiveInt = 24  # steps per update
+    target_network_frequency: PositiveInt = 400  # steps between copies to the target network
+    start_e: Fraction = 1.0  # epsilon, the chance of starting a random action, until learning starts
+    end_e: Fraction = 0.05  # and after the decay
+    exploration_steps: NonNegativeInt = 30_000  # steps that the decay takes
+    max_hold: PositiveInt = 30  # until the decay ends, a random action is repeated for up to this many steps
+    n_quantiles: Few = 32  # evenly spaced levels, by which actions are chosen
+    n_draws: Few = 8  # random levels at which each transition is learned, and as many again for its target
+    kappa: NonNegativeFloat | None = None  # errors below this are squared; 0 is none; by default a tenth of the scale
+    cvar_alpha: Fraction = 1.0  # choose actions by the mean of this worst share of returns; 1 is the ordinary mean
+    eval_frequency: NonNegativeInt = 100_000  # steps between evaluations; 0 is only at the end
+    eval_episodes: Annotated[int, Field(ge=0, le=100_000)] = 10  # episodes per evaluation; 0 turns evaluation off
+    eval_e: Fraction = 0.0  # chance of a random action in evaluation
+    capture_video: bool = False  # film the first episode of each evaluation
+    log_frequency: PositiveInt = 5_000  # steps between rows of losses and speed
+    track: bool = False  # also log to Weights & Biases
+    wandb_project_name: str = Field(default_factory=lambda: os.getenv("WANDB_PROJECT", "dqn-lineage"))  # its project
+    wandb_entity: str | None = None  # its team
+    run_dir: str | Path | None = None  # the run's folder; by default a new one under runs/
+    resume: str | None = None  # continue the run in this folder, with its settings
+    evaluate: str | None = None  # evaluate the network in this folder, and do not train
+    checkpoint_seconds: NonNegativeFloat = 300.0  # time between checkpoints
+    keep_checkpoint: bool = False  # keep the checkpoint at the end, so that the run can be extended
+    device: str = "auto"  # cpu, cuda or cuda:N; auto gives images to a GPU if there is one
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"  # auto: TF32 on a GPU, bfloat16 for images on a CPU
+    cuda_graphs: bool = True  # capture acting and updating on a GPU; turn it off to debug them
+    compile: bool = False  # on a GPU, torch.compile the loss: slower to start, then faster
+
+    def __init__(self, **flags: Any) -> None:
+        with refusing("error"):
+            super().__init__(**default_flags(flags) | flags)
+
+
+class QNetwork(nn.Module):  # shapes: B batch, A actions, N quantiles
+    def __init__(self, args: Args, envs: "Environments", precision: torch.dtype = torch.float32) -> None:
+        super().__init__()
+        self.space, self.side, self.start, self.precision = envs.space, envs.side, envs.start, precision
+        self.units, self.encoder = Units(args.normalize, envs.obs), make_encoder(args, envs.obs.shape[1:])
+        self.hidden = nn.Linear(self.encoder(envs.obs.float()).shape[1], args.hidden_size)
+        self.output = nn.Linear(args.hidden_size, envs.n_actions)
+        self.frequencies = nn.Buffer(torch.pi * torch.arange(1, 65), persistent=False)
+        self.embedding = nn.Linear(len(self.frequencies), self.hidden.in_features)
+        self.taus = nn.Buffer((torch.arange(args.n_quantiles) + 0.5) / args.n_quantiles, persistent=False)
+        self.cvar_alpha = args.cvar_alpha
+
+    def forward(self, obs: Tensor, taus: Tensor | None = None) -> Tensor:  # (B, A, N), at the levels (B, N) if given
+        cosines = torch.cos((self.taus if taus is None else taus)[..., None] * self.frequencies)
+        with torch.autocast(obs.device.type, torch.bfloat16, self.precision == torch.bfloat16, cache_enabled=False):
+            features = self.encoder(self.units.standardise(obs))[:, None] * self.embedding(cosines).relu()
+            hidden = self.hidden(features).relu()  # only these are ever in bfloat16
+        quantiles = self.units.scale.mul(self.output(hidden.float()))  # the scale is a tenth of the largest return
+        return quantiles.transpose(1, 2)
+
+    @torch.no_grad()
+    def greedy(self, obs: Tensor) -> tuple[Tensor, Tensor]:
+        quantiles = self(obs)
+        actions = cvar(quantiles, self.cvar_alpha).argmax(dim=1)
+        return take(quantiles, actions).mean(dim=1), actions  # the best action's value, and that action
+
+    def act(self, observation: Any) -> int:
+        """The environment's own action for one of its own observations."""
+        return self.start + int(self.greedy(encode(self.space, [observation], self.side).to(self.units.std.device))[1])
+
+
+def make_encoder(args: Args, shape: tuple[int, ...]) -> nn.Sequential:
+    if len(shape) == 1:
+        return nn.Sequential(nn.Linear(shape[0], args.hidden_size), nn.ReLU())
+    if min(shape[1:]) < 36:  # (channels, height, width) too small for the Nature paper's convolutions, as in MinAtar
+        return nn.Sequential(nn.Conv2d(shape[0], 16, 3), nn.ReLU(), nn.Flatten())
+    convolutions = [nn.Conv2d(shape[0], 32, 8, stride=4), nn.Conv2d(32, 64, 4, stride=2), nn.Conv2d(64, 64, 3)]
+    return nn.Sequential(*[layer for convolution in convolutions for layer in (convolution, nn.ReLU())], nn.Flatten())
+
+
+class Batch(NamedTuple):
+    obs: Tensor
+    actions: Tensor
+    rewards: Tensor
+    discounts: Tensor  # γ, or 0 where the episode terminated; a time limit still bootstraps
+    next_obs: Tensor
+    weights: Tensor  # 0 for a drawn reset, which is no transition; else how much each loss counts
+
+
+def take(per_action: Tensor, actions: Tensor) -> Tensor:
+    """Each row's entry for its own action: (B, A, N) to (B, N)."""
+    return per_action[torch.arange(len(actions), device=actions.device), actions]
+
+
+def cvar(quantiles: Tensor, alpha: float) -> Tensor:
+    """The mean of the lowest share `alpha` of the quantiles, and of at least one: (..., N) to (...)."""
+    if alpha < 1:  # nothing keeps a network's quantiles in order
+        quantiles = quantiles.sort(dim=-1).values[..., : max(1, int(alpha * quantiles.shape[-1] + 1e-9))]
+    return quantiles.mean(dim=-1)
+
+
+def quantile_loss(quantiles: Tensor, targets: Tensor, taus: Tensor, huber: bool) -> Tensor:
+    """Hold every quantile against every target: (B, N) and (B, N) to (B,). The Huber loss here has κ = 1."""
+    q, y = torch.broadcast_tensors(quantiles[:, :, None], targets[:, None, :])  # (B, N quantiles, N targets)
+    distances = nn.functional.huber_loss(q, y, reduction="none") if huber else (y - q).abs()
+    # A target below counts 1 − τ and one above counts τ, which balance when a share τ of them lies below.
+    weights = (y - q).detach().sign_().mul_(taus[..., None] - 0.5).add_(0.5)  # τ where y > q, and 1 − τ where y < q
+    return torch.sum(weights * distances, dim=(1, 2)).div(targets.shape[1])
+
+
+def compute_loss(online: QNetwork, target: QNetwork, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+    """Each transition's loss, free of the rewards' units, and the metrics whose means are logged."""
+    taus, next_taus = torch.rand(2, len(batch.rewards), args.n_draws, device=batch.rewards.device)
+    best = target.greedy(batch.next_obs)[1]
+    next_quantiles = take(target(batch.next_obs, next_taus).detach(), best)  # (B, N); no gradient flows through it
+    y = batch.rewards[:, None] + batch.discounts[:, None] * next_quantiles
+    quantiles, scale = take(online(batch.obs, taus), batch.actions), online.units.scale
+    kappa = scale / 10 if args.kappa is None else args.kappa
+    if args.kappa == 0:
+        losses = quantile_loss(quantiles, y, taus, huber=False)
+    else:  # Huber_κ(u) = κ² Huber_1(u / κ)
+        losses = kappa**2 * quantile_loss(quantiles / kappa, y / kappa, taus, huber=True)
+    metrics = {"losses/td_loss": losses, "losses/q_values": quantiles.mean(dim=1)}
+    return losses / (scale if args.kappa == 0 else scale**2), metrics
+
+
+class Replay:
+    """A ring on the training device, with a slot for each step of each environment. Each frame is stored once.
+
+    age       0   1   2   0   1      One environment's slots, `width` apart. A slot holds a frame, and the action and
+    frame     s0  s1  s2  s0  s1     reward that led to it, so it ends a transition that began one slot earlier. Age
+    action    -   a0  a1  -   a0     counts steps since the reset. A reset ends no transition: drawn, it weighs 0."""
+
+    def __init__(self, args: Args, envs: "Environments", device: torch.device) -> None:
+        self.args, self.width, self.stack = args, args.num_envs, 4 if envs.atari else 1
+        self.size = (args.buffer_size // self.width + 1 + self.stack) * self.width  # and the frames before the oldest
+        self.frames = envs.obs.new_empty(self.size + 1, *envs.obs.shape[2 if envs.atari else 1 :], device=device)
+        self.frames[-1] = 0  # a blank frame pads the stacks at the start of an episode
+        self.actions, self.ages = torch.zeros(2, self.size, dtype=torch.int64, device=device)
+        self.rewards, self.continues = torch.zeros(2, self.size, device=device)
+        self.columns = [self.frames, self.actions, self.rewards, self.continues, self.ages]
+        self.added, self.end = 0, torch.zeros(1, dtype=torch.int64, device=device)  # slots so far, on host and device
+
+    def add(self, envs: "Environments") -> None:
+        row = [envs.obs[:, -1] if envs.atari else envs.obs, envs.actions, envs.rewards, envs.continues, envs.ages]
+        for column, values in zip(self.columns, map(torch.as_tensor, row), strict=True):
+            values = values.to(column.dtype).contiguous().pin_memory() if column.is_cuda else values  # async copy
+            column.narrow(0, self.added % self.size, self.width).copy_(values, non_blocking=True)
+        self.added += self.width
+        self.end.fill_(self.added)
+
+    def observations(self, slots: Tensor) -> Tensor:  # what the policy saw there: on Atari, the last four frames
+        if self.stack == 1:
+            return self.frames.index_select(0, slots % self.size)
+        lags = torch.arange(self.stack - 1, -1, -1, device=slots.device)
+        history = (slots[:, None] - lags * self.width) % self.size
+        history = history.where(lags <= self.ages[history[:, -1:]], self.size)  # or else the blank frame
+        return self.frames.index_select(0, history.flatten()).view(*history.shape, *self.frames.shape[1:])
+
+    def sample(self) -> Batch:
+        draws = torch.randint(2**62, (self.args.batch_size,), device=self.end.device)
+        slots = (self.end - 1 - draws % self.end.clamp(max=self.args.buffer_size)) % self.size  # back from the newest
+        is_step, discounts = self.ages[slots] > 0, self.args.gamma * self.continues[slots]
+        obs = self.observations(slots - is_step * self.width)  # s is one step back, though a reset has none
+        next_obs = self.observations(slots)
+        return Batch(obs, self.actions[slots], self.rewards[slots], discounts, next_obs, weights=is_step.float())
+
+    def state_dict(self) -> dict[str, Any]:
+        """The filled slots, in pieces that leave a GPU one by one. Without from_dlpack, each would save the whole."""
+        pieces = [piece for column in self.columns for piece in column[: self.added].split(10_000)]
+        return {"added": self.added, "pieces": [torch.utils.dlpack.from_dlpack(piece) for piece in pieces]}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.added = saved["added"]
+        for piece, stored in zip(self.state_dict()["pieces"], saved["pieces"], strict=True):
+            piece.copy_(stored)
+
+
+def explore(greedy: Tensor, envs: "Environments", epsilon: float, max_hold: int = 1) -> np.ndarray:
+    """ε-greedy actions. To get further, a random one can be held for n steps, P(n) ∝ n⁻² (Dabney et al. 2021)."""
+    actions = np.where(envs.holds > 0, envs.actions, greedy.cpu())  # the loop's one wait for a GPU
+    explores = (envs.holds <= 0) & (envs.rng.random(len(actions)) < epsilon)  # `holds`: the repeats left
+    envs.holds = np.where(explores, np.minimum(envs.rng.zipf(2, len(actions)), max_hold), envs.holds) - 1
+    return np.where(explores, envs.rng.integers(envs.n_actions, size=len(actions)), actions)
+
+
+def train(args: Args) -> QNetwork:
+    for seed in (random.seed, np.random.seed, torch.manual_seed):
+        seed(args.seed)
+    envs, online, device = prepare(args)
+    target, replay = copy.deepcopy(online).requires_grad_(False), Replay(args, envs, device)
+    rate = torch.tensor(args.learning_rate, device=device)  # a tensor, so that a CUDA graph sees it change
+    settings: Any = {"eps": args.adam_eps, "weight_decay": 0, "capturable": (gpu := rate.is_cuda)}
+    optimizer = torch.optim.AdamW(online.parameters(), rate, fused=True, **settings)
+    loss = torch.compile(compute_loss) if args.compile and gpu else compute_loss
+
+    def choose() -> Any:  # each environment's greedy action, for its newest observation
+        return online.greedy(replay.observations(replay.end + torch.arange(-replay.width, 0, device=device)))[1]
+
+    def update() -> Any:
+        batch = replay.sample()  # DQN's first fix
+        losses, metrics = loss(online, target, batch, args)
+        optimizer.zero_grad()
+        (batch.weights * losses).mean().backward()
+        if args.max_grad_norm:
+            nn.utils.clip_grad_norm_(online.parameters(), args.max_grad_norm)
+        optimizer.step()
+        for name, values in (metrics | {"weight": torch.ones_like(losses)}).items():  # for the log alone
+            run.sums.setdefault(name, rate.new_zeros(())).add_(values.detach() @ batch.weights)
+
+    choose, update = [captured(f).__next__ if args.cuda_graphs and gpu else f for f in (choose, update)]  # for speed
+    with Run(args, envs, online=online, target=target, optimizer=optimizer, replay=replay) as run, envs:
+        replay.add(envs)
+        while run.goes_on():  # it also logs, evaluates and saves
+            decay = min(1, max(0, run.step - args.learning_starts) / max(1, args.exploration_steps))
+            epsilon = run.notes["charts/epsilon"] = args.start_e + decay * (args.end_e - args.start_e)
+            envs.send(explore(choose(), envs, epsilon, args.max_hold if decay < 1 else 1))  # start env.step
+            optimizer.param_groups[0]["lr"].fill_(args.learning_rate * (1 - run.progress if args.anneal_lr else 1))
+            for _ in range(min(np.count_nonzero(~envs.done), args.total_timesteps - run.step)):  # resets are no steps
+                since = run.step - args.learning_starts
+                if since >= 0 and since % args.target_network_frequency == 0:
+                    online.units.fit(replay.sample().obs)  # the observations' mean and deviation
+                    target.load_state_dict(online.state_dict())  # DQN's second fix: θ⁻ ← θ, and then θ⁻ stands still
+                if since >= 0 and since % args.train_frequency == 0:
+                    update()
+                    run.updates += 1
+                run.step += 1
+            replay.add(envs.recv())  # finish env.step: Atari has played while we learned
+            online.units.scale.clamp_(min=args.normalize * envs.largest_return / 10)  # keeps the outputs within ±10
+    return online.eval()
+
+
+# The algorithm ends here. The rest is plumbing: units, environments, evaluation, device, run folder and command line.
+SCRIPT = Path(globals().get("__file__", "notebook.py"))
+FIXED_BY_MODEL = ["family", "normalize", "hidden_size"]  # flags that a saved network depends on
+FIXED_BY_REPLAY = ["env_id", "env_kwargs", "num_envs", "buffer_size"]  # and a saved replay
+IMAGE = {"total_timesteps": 1e6, "num_envs": 32, "batch_size": 64, "buffer_size": 1e5, "learning_starts": 5e3}
+IMAGE |= {"train_frequency": 16, "target_network_frequency": 4e3, "adam_eps": 1e-4}
+IMAGE |= {"end_e": 0.1, "exploration_steps": 1e5, "max_hold": 1}
+ATARI = IMAGE | {"total_timesteps": 1e7, "normalize": False, "hidden_size": 512, "batch_size": 32, "buffer_size": 1e6}
+ATARI |= {"learning_starts": 2e4, "train_frequency": 4, "target_network_frequency": 8e3, "exploration_steps": 2.5e5}
+ATARI |= {"end_e": 0.01, "eval_e": 0.001, "eval_frequency": 1e6, "anneal_lr": False, "log_frequency": 1e4}
+ATARI |= {"learning_rate": 6.25e-5, "adam_eps": 1.5e-4}
+ATARI |= {"learning_rate": 5e-5, "adam_eps": 0.01 / 32, "max_grad_norm": 10}  # this paper's
+ATARI |= {"n_quantiles": 64, "n_draws": 64, "kappa": 1}
+
+
+class Units(nn.Module):  # measures a problem as it is played, so that the layers see the same numbers in any units
+    def __init__(self, on: bool, obs: Tensor) -> None:
+        super().__init__()
+        self.on, self.divisor, shape = on, 255 if obs.dtype == torch.uint8 else 1, (obs.shape[1], 1, 1)[: obs.dim() - 1]
+        self.sums = nn.Buffer(torch.zeros(3, *shape, dtype=torch.float64), persistent=on)  # of 1, x and x², by feature
+        self.mean, self.std = nn.Buffer(torch.zeros(shape), persistent=on), nn.Buffer(torch.ones(shape), persistent=on)
+        self.scale = nn.Buffer(torch.tensor(1e-12 if on else 1.0), persistent=on)  # Q is this times the layers' output
+
+    def standardise(self, obs: Tensor) -> Tensor:
+        return ((obs.float() - self.mean) / self.std).clamp(-10, 10) if self.on else obs / self.divisor
+
+    def fit(self, obs: Tensor) -> None:
+        self.sums.add_(torch.stack([obs.double().pow(power).sum_to_size(self.mean.shape) for power in range(3)]))
+        mean, square = self.sums[1:] / self.sums[0]
+        self.mean.copy_(mean.where(square != mean, 0))  # a feature that is only ever 0 or 1 stays as it is
+        self.std.copy_((square - mean**2).sqrt().where((square != mean) & (square - mean**2 > 1e-13 * square), 1))
+
+
+def encode(space: Any, observations: Any, side: float) -> Tensor:
+    """Observations as one tensor: images (at least `side` wide) with channels first, or else flat, choices one-hot."""
+    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        keys: Any = space.keys() if isinstance(space, gym.spaces.Dict) else range(len(space))
+        return torch.cat([encode(space[key], [obs[key] for obs in observations], max(side, 16)) for key in keys], dim=1)
+    given, real = np.reshape(observations, (len(observations), *space.shape)), space.dtype.kind == "f"
+    array = given.astype(np.float32 if real else space.dtype)
+    require(np.all(np.isfinite(array) if real else array == given), "an observation is not finite, or not of its dtype")
+    if not isinstance(space, gym.spaces.Box):
+        require(all(map(space.contains, array)), "an observation is outside its space")
+        return torch.from_numpy(np.array([gym.spaces.flatten(space, obs) for obs in array], np.float32))
+    pixels = array.dtype == bool or (array.dtype == np.uint8 and space.high.max() == 255)
+    obs = torch.as_tensor(array, dtype=None if pixels else torch.float32)
+    image = obs.movedim(-1, -3) if obs.dim() > 3 and obs.shape[-3] >= min(obs.shape[-2:]) else obs
+    side = side if obs.dim() > 3 else max(side, 16) if obs.dim() == 3 and space.is_bounded() else np.inf
+    return image.reshape(len(obs), -1, *image.shape[-2:]) if min(image.shape[-2:]) >= side else obs.view(len(obs), -1)
+
+
+class Environments(ExitStack):  # of any family, seen alike; one that has ended ignores its next action and resets
+    def __init__(self, args: Args, count: int, *stream: int) -> None:
+        super().__init__()
+        self.gamma, self.atari, self.v4 = args.gamma, args.family == "atari", "NoFrameskip" in str(args.env_id)
+        self.rng, self.side = np.random.default_rng([args.seed, *stream]), np.inf if args.family == "flat" else 3
+        sys.path += {os.getcwd()} - set(sys.path)  # where a user's own module is most likely to be
+        options: Any = {"max_episode_steps": int(args.max_episode_steps) or None, "disable_env_checker": True}
+        options |= args.env_kwargs | ({"render_mode": "rgb_array"} if args.capture_video and not self.atari else {})
+        with refusing(f"cannot make --env-id {args.env_id} (register your own, and name it like module:Name-v0)"):
+            if args.env_id.startswith("MinAtar/") and args.env_id not in gym.registry:
+                gym.envs.registration.load_env_creator("minatar.gym:register_envs")()
+            envs: Any = [self.enter_context(gym.make(args.env_id, **options)) for _ in range(self.atari or count)]
+            self.space, actions, self.spec = envs[0].observation_space, envs[0].action_space, envs[0].spec
+            require(options.get("render_mode") in (None, *envs[0].metadata.get("render_modes", ())), "it cannot render")
+            self.rules: Any = {"repeat_action_probability": 0.25, "noop_max": 30 * self.v4, "use_fire_reset": self.v4}
+            if self.atari:  # Dopamine's protocol, or the Nature paper's for a -v4 id
+                self.rules |= self.spec.kwargs | {"reward_clipping": False} | ({"frameskip": 4} if self.v4 else {})
+                self.rules |= {"max_num_frames_per_episode": 4 * n} if (n := self.spec.max_episode_steps) else {}
+                envs = [ale_py.AtariVectorEnv(**self.rules, num_envs=count, num_threads=torch.get_num_threads())]
+                self.space = envs[0].single_observation_space
+        require(isinstance(actions, gym.spaces.Discrete), f"{args.env_id} has actions {actions}; use Discrete ones")
+        self.envs: Any = envs if self.atari else [gym.wrappers.Autoreset(env) for env in envs]
+        starts = [env.reset(seed=int(self.rng.integers(2**30)))[0] for env in self.envs]
+        with refusing(f"cannot use the observations of {self.space} (see the wrapper recipe in docs/customising.md)"):
+            self.obs, self.n_actions = encode(self.space, starts[0] if self.atari else starts, self.side), actions.n
+        self.actions = self.rewards = self.ages = self.scores = self.holds = self.lives = np.zeros(count, np.int64)
+        self.continues, self.done, self.stretches, self.start = self.ages == 0, self.ages != 0, 0, int(actions.start)
+
+    def send(self, actions: np.ndarray) -> None:
+        self.actions, pairs = actions, zip(self.envs, actions + self.start, strict=False)
+        self.steps = self.envs[0].send(actions) if self.atari else (env.step(action) for env, action in pairs)  # lazily
+
+    def recv(self) -> "Environments":
+        obs, rewards, ended, cut, infos = self.envs[0].recv() if self.atari else zip(*self.steps, strict=True)
+        with refusing("the environment's observation or reward is not what it declares"):
+            self.obs, rewards = encode(self.space, obs, self.side), np.concatenate(rewards, axis=None, dtype=float)
+            require(len(rewards) == len(obs) and np.isfinite(rewards).all(), "a reward is not one finite number")
+        self.ages, self.scores = (self.ages + 1) * ~self.done, (self.scores + rewards) * ~self.done
+        self.rewards, self.done = rewards.clip(-1, 1) if self.atari else rewards, np.logical_or(ended, cut)
+        lives = dict(infos)["lives"] if self.atari and self.v4 else self.lives  # a lost one cuts the bootstrap
+        self.continues, self.lives = np.logical_not(ended) & (lives >= self.lives), lives
+        stretches = np.where(self.ages, self.gamma, 1) * self.stretches + [rewards, -rewards]  # best gain, worst loss
+        self.largest_return, self.stretches = stretches.max(), stretches.clip(0) * self.continues  # they restart at 0
+        return self
+
+
+def evaluate(network: QNetwork, args: Args, step: int = 0, video: Path | None = None) -> dict[str, float]:
+    """Play fresh episodes, in no more environments than training has. With no time limit, cut at 27,000 steps."""
+    network, device, episodes = copy.deepcopy(network).eval(), network.units.scale.device, list[Any]()
+    os.makedirs(video.parent if video else ".", exist_ok=True)
+    for first in range(0, count := args.eval_episodes or 10, args.num_envs):  # 0 is for training alone
+        with Environments(args, min(args.num_envs, count - first), step, 1 + first) as envs:
+            film = video and not first and envs.enter_context(imageio.get_writer(video, fps=30, macro_block_size=2))
+            predicted, playing = network.greedy(envs.obs.to(device))[0], ~envs.done
+            scores, earned, discounts = 0.0 * playing, 0.0 * playing, 1.0 * playing
+            while playing.any() and envs.ages.max() < (envs.spec.max_episode_steps or 27_000):
+                if film and playing[0]:
+                    film.append_data(envs.obs[0, -1].numpy() if envs.atari else envs.envs[0].render())
+                envs.send(explore(network.greedy(envs.obs.to(device))[1], envs, args.eval_e))
+                earned, scores = earned + discounts * envs.recv().rewards, np.where(playing, envs.scores, scores)
+                discounts, playing = discounts * args.gamma * envs.continues * ~envs.done, playing & ~envs.done
+            episodes += zip(scores, predicted.tolist(), earned, playing, strict=True)
+    names = ["eval/episodic_return", "eval/start_value", "eval/discounted_return", "eval/share_cut_short"]
+    error = np.std(episodes, axis=0)[0] / max(1, len(episodes) - 1) ** 0.5
+    return dict(zip(names, np.mean(episodes, axis=0).tolist(), strict=True)) | {"eval/standard_error": float(error)}
+
+
+def load(folder: str | Path, **flags: Any) -> QNetwork:
+    """A run's trained network, on the CPU unless the flags say otherwise."""
+    envs, network, _ = prepare(Args(**{"evaluate": str(folder), "device": "cpu", "num_envs": 1} | flags))
+    with envs, refusing(f"cannot use the network in {folder}"):
+        network.load_state_dict(torch.load(Path(folder, "model.pt"), weights_only=True))
+    return network.eval()
+
+
+def prepare(args: Args) -> tuple[Environments, QNetwork, torch.device]:
+    """Try the device, and make the environments (with new episodes, on a resume) and a network for them."""
+    auto = "cuda" if args.family != "flat" and torch.cuda.is_available() else "cpu"
+    with refusing(f"cannot use --device {args.device}{' with --compile' * args.compile}"):
+        if (device := torch.device(auto if args.device == "auto" else args.device)).type != "cpu":
+            torch.cuda.set_device(device.index or 0)
+            torch.compile(torch.neg, disable=not args.compile)(torch.ones(1, device=device)).item()
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = args.precision != "float32"
+    torch.backends.cudnn.benchmark = True
+    envs = Environments(args, args.num_envs, time.time_ns() if args.resume else 0)
+    torch.empty(30_000_000, dtype=torch.uint8)  # once it has freed a block this big, glibc reuses smaller ones
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+    fits = int(0.8 * free / (envs.obs[0].nbytes / (4 if envs.atari else 1) + 48))
+    require(args.evaluate or args.buffer_size < 1.1 * fits, f"{device} lacks memory; --buffer-size {fits} would fit")
+    pays = device.type == "cpu" and args.family != "flat" and torch.cpu.get_capabilities().get("avx512_bf16", False)
+    precision = torch.bfloat16 if args.precision == "bfloat16" or (args.precision == "auto" and pays) else torch.float32
+    return envs, QNetwork(args, envs, precision).to(device, memory_format=torch.channels_last), device  # type: ignore
+
+
+def captured(function: Any) -> Any:  # run it three times, record its kernels as a CUDA graph, and then replay that
+    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    for recording in (False, False, False, True):  # cuDNN and the compiler do their first-call work unrecorded
+        gc.collect()  # an old graph freed during the recording would spoil it
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.graph(graph, stream=side) if recording else torch.cuda.stream(side):
+            result = function()
+        torch.cuda.current_stream().wait_stream(side)
+        while recording:
+            graph.replay()
+            yield result
+        yield result
+
+
+class Run(ExitStack):  # the folder and the log; however the run ends, it saves its parts, and --resume restores them
+    def __init__(self, args: Args, envs: Environments, **parts: Any) -> None:
+        super().__init__()
+        self.args, self.envs, self.parts, gpu = args, envs, parts, parts["online"].units.scale.is_cuda
+        name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{SCRIPT.stem}__{args.seed}__{time.strftime('%Y%m%d-%H%M%S')}")
+        self.folder = folder = Path(args.run_dir or f"runs/{name}-{os.urandom(3).hex()}")
+        with refusing(f"cannot start in {folder}"):
+            self.enter_context(filelock.FileLock(folder / ".lock", blocking=False))
+            held = {"config.json", "metrics.jsonl", "model.pt", "checkpoint.pt", SCRIPT.name} & set(os.listdir(folder))
+            require(args.resume or not held, "it already holds a run; use --resume or another --run-dir")
+            old: Any = json.loads((folder / "config.json").read_text()) if held else {"changes": [], "finished": False}
+            saved = torch.load(folder / "checkpoint.pt", "cpu", mmap=True) if "checkpoint.pt" in held else {}
+            for name, part in parts.items() if saved else ():
+                if isinstance(part, torch.optim.Optimizer):  # it keeps the flags' settings, and lets go of the file
+                    saved[name] = part.state_dict() | {"state": copy.deepcopy(saved[name]["state"])}
+                part.load_state_dict(saved[name])
+            self.step, self.updates, seconds, length = saved.get("run", (np.inf if old["finished"] else 0, 0, 0.0, 0))
+            require(self.step <= args.total_timesteps, "to go on needs --keep-checkpoint and more --total-timesteps")
+            old["changes"] += [{"step": self.step, name: old[name]} for name, new in args if old.get(name, new) != new]
+            self.config = old | dict(args) | {"algorithm": SCRIPT.stem, "format": 2, "run_dir": str(folder)}
+            self.config["versions"] = {module.__name__: module.__version__ for module in (torch, gym, ale_py, np)}
+            self.config["hardware"] = torch.cuda.get_device_name() if gpu else "cpu"
+            self.config["atari"] = envs.rules if envs.atari else None
+            options: Any = {"name": os.getenv("WANDB_NAME", folder.name), "config": self.config, "resume": "allow"}
+            where = args.wandb_entity, args.wandb_project_name, folder, old.get("wandb_id")
+            self.wandb: Any = wandb.init(*where, reinit="finish_previous", **options) if args.track else None
+        if self.wandb:
+            self.push(lambda error, *_: self.wandb.finish(exit_code=int(bool(error))))  # frees its id for a resume
+            self.wandb.define_metric("*", step_metric="global_step")  # wandb's own step cannot go back to a checkpoint
+            self.config["wandb_id"] = self.wandb.id
+        if max(folder.glob("*.pt"), key=os.path.getmtime, default=folder).name == "model.pt":  # ahead of the checkpoint
+            (folder / "model.pt").rename(folder / f"model-{time.time_ns()}.pt")
+        if SCRIPT.exists() and not held:
+            (folder / SCRIPT.name).write_bytes(SCRIPT.read_bytes())
+        self.metrics = self.enter_context(open(folder / "metrics.jsonl", "a", buffering=1))  # noqa: SIM115
+        self.metrics.seek(self.metrics.truncate(min(length, self.metrics.tell())))  # newer rows will be lived again
+        print(args.family, [*envs.obs.shape[1:]], self.config["hardware"], parts["online"].precision, folder, sep=", ")
+        self.sums, self.notes, self.started = dict[str, Tensor](), dict[str, float](), time.monotonic() - seconds
+        self.logged, self.due, self.leaving = (self.step, seconds), 0.0, False
+        self.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(1 if envs.obs[0].numel() < 4096 else torch.get_num_threads())  # waking them costs more
+        hangup = [signal.SIGHUP] if os.name == "posix" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else []
+        with suppress(ValueError):  # in any thread but the main one
+            for n in [signal.SIGINT, signal.SIGTERM, *hangup]:
+                self.callback(signal.signal, n, signal.signal(n, lambda n, _: self.leaving or sys.exit(128 + n)))
+        self.callback(self.save, leaving=True)
+
+    def log(self, metrics: dict[str, Any], video: Path | None = None) -> None:
+        row = {"global_step": self.step, "seconds": round(time.monotonic() - self.started, 3), **metrics}
+        print(json.dumps(row, allow_nan=False), file=self.metrics)  # a loss that is not finite ends the run
+        if "charts/episodic_length" not in row:
+            print(*(f"{name.split('/')[-1]} {value:.7g}" for name, value in row.items()), sep=", ", flush=True)
+        if self.wandb:
+            self.wandb.log(row | {"eval/video": wandb.Video(str(video), format="mp4")} if video else row)
+
+    def goes_on(self) -> bool:
+        args, envs, now, stepped = self.args, self.envs, time.monotonic() - self.started, np.sum(self.envs.ages > 0)
+        for index in np.flatnonzero(envs.done):
+            self.log({"charts/episodic_return": envs.scores[index], "charts/episodic_length": int(envs.ages[index])})
+        if (last := self.step == args.total_timesteps) or self.step % args.log_frequency < stepped:
+            weight, speed = float(self.sums.get("weight", 0)), (self.step - self.logged[0]) / (now - self.logged[1])
+            means = {name: total.item() / weight for name, total in self.sums.items() if weight and name != "weight"}
+            self.log(means | self.notes | {"charts/SPS": speed, "charts/updates": self.updates})
+            self.logged, _ = (self.step, now), [total.zero_() for total in self.sums.values()]
+        if args.eval_episodes and (last or (args.eval_frequency and self.step % args.eval_frequency < stepped)):
+            video = self.folder / "videos" / f"step-{self.step}.mp4" if args.capture_video else None
+            self.log(evaluate(self.parts["online"], args, self.step, video), video)
+        if last and not self.updates:
+            print("Nothing was learned: the run ended before its first update.", file=sys.stderr)
+        self.config["finished"], self.progress = last, self.step / args.total_timesteps
+        if now >= self.due and not last:
+            self.save()
+        return not last
+
+    def save(self, leaving: bool = False) -> None:
+        self.leaving, model = leaving, {name: value.cpu() for name, value in self.parts["online"].state_dict().items()}
+        require(all(value.isfinite().all() for value in model.values()), "weights not finite; lower --learning-rate")
+        state = {name: part.state_dict() for name, part in self.parts.items()}
+        state["run"] = self.step, self.updates, time.monotonic() - self.started, self.metrics.tell()
+        for name, content in {"model.pt": model, "config.json": self.config, "checkpoint.pt": state}.items():
+            if content is state and self.config["finished"] and not self.args.keep_checkpoint:
+                return (self.folder / name).unlink(missing_ok=True)
+            try:  # a crash leaves the old file or the new one, never a part
+                with open(partial := self.folder / f"{name}.partial", "wb") as file:
+                    torch.save(content, file) if ".pt" in name else file.write(json.dumps(content, indent=2).encode())
+                    file.flush()
+                    os.fsync(file)
+                partial.replace(self.folder / name)
+            except (OSError, RuntimeError) as error:
+                partial.unlink(missing_ok=True)
+                if isinstance(error.__context__, SystemExit) and not leaving:  # torch.save turns a signal into an error
+                    raise error.__context__ from None
+                require(content is state, message := f"cannot write {self.folder / name}; is the disk full? ({error})")
+                print(message, file=sys.stderr)
+        self.due = time.monotonic() - self.started + self.args.checkpoint_seconds
+
+
+class Refusal(SystemExit, Exception):
+    """A problem for the user to fix. Uncaught, it ends the program with its message and no traceback."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise Refusal(message)
+
+
+@contextmanager
+def refusing(message: str) -> Any:
+    try:
+        yield
+    except Exception as error:
+        raise Refusal(f"{message}: {' '.join(str(error).split(' [type=')[0].split())}") from error
+
+
+def default_flags(given: dict[str, Any]) -> dict[str, Any]:  # a folder's settings, or else the defaults of a family
+    if folder := given.get("resume") or given.get("evaluate"):
+        config = json.loads(Path(folder, "config.json").read_text()) | {"run_dir": folder, "resume": None}
+        require(config["format"] == 2, f"{folder} has an older format; run python algos/tools/migrate.py {folder}")
+        require(config["algorithm"] == SCRIPT.stem, f"{folder} is a run of {config['algorithm']}.py; use that script")
+        for name in given.keys() & {"run_dir", *FIXED_BY_MODEL, *(FIXED_BY_REPLAY if given.get("resume") else [])}:
+            require(given[name] == config[name], f"{name} cannot change: {folder} has {config[name]}")
+        return {name: config[name] for name in Args.model_fields.keys() & config}
+    with Environments(Args.model_construct(None, **{"family": "image"} | given | {"seed": 0}), 1) as envs:
+        atari = envs.spec.entry_point == "ale_py.env:AtariEnv" and not envs.spec.additional_wrappers
+    family = given.get("family", "flat" if envs.obs.dim() == 2 else "atari" if atari else "image")
+    return {"family": family} | {"image": IMAGE, "atari": ATARI}.get(family, {})
+
+
+def parse_args(argv: list[str]) -> Args:
+    switch = r"(?i)^--(?!wandb|run|resume)([\w-]+)=(true|(false))$"  # a W&B Sweeps agent writes --huber=False
+    words = [re.sub(switch, lambda match: f"--no-{match[1]}" if match[3] else f"--{match[1]}", word) for word in argv]
+    with refusing("--env-kwargs must be JSON"):
+        found = re.findall(r"--(env.id|env.kwargs|family|resume|evaluate)[=\0]([^\0]*)", "\0".join(words))
+        early = {name.replace("-", "_"): json.loads(text) if "kwargs" in name else text for name, text in found}
+    registry, read = tyro.constructors.ConstructorRegistry(), lambda w: json.loads(w[0]) if "{" in w[0] else float(w[0])
+    spec = tyro.constructors.PrimitiveConstructorSpec(1, "VALUE", read, lambda _: True, lambda v: [json.dumps(v)])
+    registry.primitive_rule(lambda info: spec if info.type in (int, dict[str, Any]) else None)  # 1e7, JSON
+    return tyro.cli(Args, args=words, default=Args(**early), registry=registry)
+
+
+if __name__ == "__main__" and SCRIPT.exists():
+    if (args := parse_args(sys.argv[1:])).evaluate:
+        video = Path(f"{args.evaluate}/videos/evaluate-{time.time_ns()}.mp4") if args.capture_video else None
+        print(json.dumps(evaluate(load(args.evaluate, **dict(args)), args, 0, video), indent=2))
+    else:
+        train(args)

@@ -57,7 +57,7 @@ class Args(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     learning_rate: NonNegativeFloat = 2e-3  # Adam's step size
     anneal_lr: bool = True  # lower the step size linearly to 0 over the run
     adam_eps: PositiveFloat = 1e-8  # added to Adam's denominator
-    weight_decay: NonNegativeFloat = 0.03  # AdamW's; it keeps values from running away on easy problems
+    weight_decay: NonNegativeFloat = 0.08  # AdamW's; it keeps values from running away on easy problems
     max_grad_norm: NonNegativeFloat = 0.0  # clip the gradient to this norm; 0 is off
     gamma: Fraction = 0.99  # discount per step
     batch_size: Few = 192  # transitions per update
@@ -68,7 +68,7 @@ class Args(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     start_e: Fraction = 1.0  # epsilon, the chance of starting a random action, until learning starts
     end_e: Fraction = 0.05  # and after the decay
     exploration_steps: NonNegativeInt = 30_000  # steps that the decay takes
-    max_hold: PositiveInt = 30  # until the decay ends, a random action is repeated for up to this many steps
+    max_hold: PositiveInt = 30  # a random action is repeated for up to this many steps, and mostly for one
     huber: bool = False  # Huber loss, as in the Nature paper, instead of the squared error
     eval_frequency: NonNegativeInt = 100_000  # steps between evaluations; 0 is only at the end
     eval_episodes: Annotated[int, Field(ge=0, le=100_000)] = 10  # episodes per evaluation; 0 turns evaluation off
@@ -240,7 +240,7 @@ def train(args: Args) -> QNetwork:
         while run.goes_on():  # it also logs, evaluates and saves
             decay = min(1, max(0, run.step - args.learning_starts) / max(1, args.exploration_steps))
             epsilon = run.notes["charts/epsilon"] = args.start_e + decay * (args.end_e - args.start_e)
-            envs.send(explore(choose(), envs, epsilon, args.max_hold if decay < 1 else 1))  # start env.step
+            envs.send(explore(choose(), envs, epsilon, args.max_hold))  # start env.step
             optimizer.param_groups[0]["lr"].fill_(args.learning_rate * (1 - run.progress if args.anneal_lr else 1))
             for _ in range(min(np.count_nonzero(~envs.done), args.total_timesteps - run.step)):  # resets are no steps
                 since = run.step - args.learning_starts
@@ -260,7 +260,7 @@ def train(args: Args) -> QNetwork:
 SCRIPT = Path(globals().get("__file__", "notebook.py"))
 FIXED_BY_MODEL = ["family", "normalize", "hidden_size"]  # flags that a saved network depends on
 FIXED_BY_REPLAY = ["env_id", "env_kwargs", "num_envs", "buffer_size"]  # and a saved replay
-IMAGE = {"total_timesteps": 1e6, "num_envs": 32, "batch_size": 64, "buffer_size": 1e5, "learning_starts": 5e3}
+IMAGE = {"total_timesteps": 2e6, "num_envs": 32, "batch_size": 64, "buffer_size": 1e5, "learning_starts": 5e3}
 IMAGE |= {"train_frequency": 16, "target_network_frequency": 4e3, "adam_eps": 1e-4, "weight_decay": 0}
 IMAGE |= {"end_e": 0.1, "exploration_steps": 1e5, "max_hold": 1}
 ATARI = IMAGE | {"total_timesteps": 1e7, "normalize": False, "hidden_size": 512, "batch_size": 32, "buffer_size": 1e6}

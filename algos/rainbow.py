@@ -69,7 +69,7 @@ class Args(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     start_e: Fraction = 1.0  # epsilon, the chance of starting a random action, until learning starts
     end_e: Fraction = 0.05  # and after the decay
     exploration_steps: NonNegativeInt = 30_000  # steps that the decay takes
-    max_hold: PositiveInt = 30  # until the decay ends, a random action is repeated for up to this many steps
+    max_hold: PositiveInt = 30  # a random action is repeated for up to this many steps, and mostly for one
     n_atoms: Annotated[Few, Field(ge=2)] = 51  # returns that the distribution can take
     v_min: float | None = None  # the lowest of them; by default it follows the returns seen (-10 with --no-normalize)
     v_max: float | None = None  # and the highest
@@ -373,7 +373,7 @@ def train(args: Args) -> QNetwork:
             epsilon = run.notes["charts/epsilon"] = args.start_e + decay * (args.end_e - args.start_e)
             if args.noisy and args.max_hold == 1:  # noise replaces ε, but it cannot hold an action
                 epsilon = run.notes["charts/epsilon"] = 0
-            envs.send(explore(choose(), envs, epsilon, args.max_hold if decay < 1 else 1))  # start env.step
+            envs.send(explore(choose(), envs, epsilon, args.max_hold))  # start env.step
             optimizer.param_groups[0]["lr"].fill_(args.learning_rate * (1 - run.progress if args.anneal_lr else 1))
             beta = run.notes["charts/beta"] = args.beta + run.progress * (1 - args.beta)
             replay.priorities.beta.fill_(beta)
@@ -396,7 +396,7 @@ SCRIPT = Path(globals().get("__file__", "notebook.py"))
 FIXED_BY_MODEL = ["family", "normalize", "hidden_size", "n_atoms", "v_min", "v_max"]  # what a saved network depends on
 FIXED_BY_MODEL += ["distributional", "dueling", "noisy", "small_encoder"]
 FIXED_BY_REPLAY = ["env_id", "env_kwargs", "num_envs", "buffer_size", "prioritized", "alpha"]  # and a saved replay
-IMAGE = {"total_timesteps": 1e6, "num_envs": 32, "batch_size": 64, "buffer_size": 1e5, "learning_starts": 5e3}
+IMAGE = {"total_timesteps": 2e6, "num_envs": 32, "batch_size": 64, "buffer_size": 1e5, "learning_starts": 5e3}
 IMAGE |= {"train_frequency": 16, "target_network_frequency": 4e3, "adam_eps": 1e-4}
 IMAGE |= {"end_e": 0.1, "exploration_steps": 1e5, "max_hold": 1}
 ATARI = IMAGE | {"total_timesteps": 1e7, "normalize": False, "hidden_size": 512, "batch_size": 32, "buffer_size": 1e6}

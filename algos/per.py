@@ -67,11 +67,11 @@ class Args(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     train_frequency: PositiveInt = 24  # steps per update
     target_network_frequency: PositiveInt = 400  # steps between copies to the target network
     start_e: Fraction = 1.0  # epsilon, the chance of starting a random action, until learning starts
-    end_e: Fraction = 0.05  # and after the decay
+    end_e: Fraction = 0.02  # and after the decay
     exploration_steps: NonNegativeInt = 30_000  # steps that the decay takes
     max_hold: PositiveInt = 30  # a random action is repeated for up to this many steps, and mostly for one
     huber: bool = False  # Huber loss, as in the Nature paper, instead of the squared error
-    alpha: Fraction = 0.6  # how strongly priorities skew the draws; 0 is uniform
+    alpha: Fraction = 0.3  # how strongly priorities skew the draws; 0 is uniform
     beta: Fraction = 0.4  # how much of that skew the weights undo at first; rises to 1 over the run
     eval_frequency: NonNegativeInt = 100_000  # steps between evaluations; 0 is only at the end
     eval_episodes: Annotated[int, Field(ge=0, le=100_000)] = 10  # episodes per evaluation; 0 turns evaluation off
@@ -113,8 +113,7 @@ class QNetwork(nn.Module):  # shapes: B batch, A actions
     def greedy(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         return self.forward(obs).max(dim=1)  # the best action's value, and that action
 
-    def act(self, observation: Any) -> int:
-        """The environment's own action for one of its own observations."""
+    def act(self, observation: Any) -> int:  # the environment's own action for one of its own observations
         return self.start + int(self.greedy(encode(self.space, [observation], self.side).to(self.units.std.device))[1])
 
 
@@ -303,6 +302,7 @@ ATARI = IMAGE | {"total_timesteps": 1e7, "normalize": False, "hidden_size": 512,
 ATARI |= {"learning_starts": 2e4, "train_frequency": 4, "target_network_frequency": 8e3, "exploration_steps": 2.5e5}
 ATARI |= {"end_e": 0.01, "eval_e": 0.001, "eval_frequency": 1e6, "anneal_lr": False, "log_frequency": 1e4}
 ATARI |= {"learning_rate": 6.25e-5, "adam_eps": 1.5e-4}
+ATARI |= {"alpha": 0.6}  # this paper's
 
 
 class Units(nn.Module):  # measures a problem as it is played, so that the layers see the same numbers in any units
@@ -349,6 +349,7 @@ class Environments(ExitStack):  # of any family, seen alike; one that has ended 
         sys.path += {os.getcwd()} - set(sys.path)  # where a user's own module is most likely to be
         options: Any = {"max_episode_steps": int(args.max_episode_steps) or None, "disable_env_checker": True}
         options |= args.env_kwargs | ({"render_mode": "rgb_array"} if args.capture_video and not self.atari else {})
+        px = {k: options.pop(k) for k in args.env_kwargs if "ALE/" in args.env_id and "img_" in k}  # the frames' size
         with refusing(f"cannot make --env-id {args.env_id} (register your own, and name it like module:Name-v0)"):
             if args.env_id.startswith("MinAtar/") and args.env_id not in gym.registry:
                 gym.envs.registration.load_env_creator("minatar.gym:register_envs")()
@@ -357,7 +358,7 @@ class Environments(ExitStack):  # of any family, seen alike; one that has ended 
             require(options.get("render_mode") in (None, *envs[0].metadata.get("render_modes", ())), "it cannot render")
             self.rules: Any = {"repeat_action_probability": 0.25, "noop_max": 30 * self.v4, "use_fire_reset": self.v4}
             if self.atari:  # Dopamine's protocol, or the Nature paper's for a -v4 id
-                self.rules |= self.spec.kwargs | {"reward_clipping": False} | ({"frameskip": 4} if self.v4 else {})
+                self.rules |= self.spec.kwargs | px | {"reward_clipping": False} | ({"frameskip": 4} if self.v4 else {})
                 self.rules |= {"max_num_frames_per_episode": 4 * n} if (n := self.spec.max_episode_steps) else {}
                 envs = [ale_py.AtariVectorEnv(**self.rules, num_envs=count, num_threads=torch.get_num_threads())]
                 self.space = envs[0].single_observation_space
@@ -408,8 +409,7 @@ def evaluate(network: QNetwork, args: Args, step: int = 0, video: Path | None = 
     return dict(zip(names, np.mean(episodes, axis=0).tolist(), strict=True)) | {"eval/standard_error": float(error)}
 
 
-def load(folder: str | Path, **flags: Any) -> QNetwork:
-    """A run's trained network, on the CPU unless the flags say otherwise."""
+def load(folder: str | Path, **flags: Any) -> QNetwork:  # a run's trained network; on the CPU, unless a flag moves it
     envs, network, _ = prepare(Args(**{"evaluate": str(folder), "device": "cpu", "num_envs": 1} | flags))
     with envs, refusing(f"cannot use the network in {folder}"):
         network.load_state_dict(torch.load(Path(folder, "model.pt"), weights_only=True))
@@ -477,6 +477,7 @@ class Run(ExitStack):  # the folder and the log; however the run ends, it saves 
             self.wandb: Any = wandb.init(*where, reinit="finish_previous", **options) if args.track else None
         if self.wandb:
             self.push(lambda error, *_: self.wandb.finish(exit_code=int(bool(error))))  # frees its id for a resume
+            self.callback(lambda: [self.wandb.save(folder / name, folder) for name in (SCRIPT.name, "model.pt")])
             self.wandb.define_metric("*", step_metric="global_step")  # wandb's own step cannot go back to a checkpoint
             self.config["wandb_id"] = self.wandb.id
         if max(folder.glob("*.pt"), key=os.path.getmtime, default=folder).name == "model.pt":  # ahead of the checkpoint

@@ -67,7 +67,7 @@ class Args(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     train_frequency: PositiveInt = 24  # steps per update
     target_network_frequency: PositiveInt = 400  # steps between copies to the target network
     start_e: Fraction = 1.0  # epsilon, the chance of starting a random action, until learning starts
-    end_e: Fraction = 0.05  # and after the decay
+    end_e: Fraction = 0.02  # and after the decay
     exploration_steps: NonNegativeInt = 30_000  # steps that the decay takes
     max_hold: PositiveInt = 30  # a random action is repeated for up to this many steps, and mostly for one
     n_atoms: Annotated[Few, Field(ge=2)] = 51  # returns that the distribution can take
@@ -165,8 +165,7 @@ class QNetwork(nn.Module):  # shapes: B batch, A actions, N atoms
     def greedy(self, obs: Tensor) -> tuple[Tensor, Tensor]:
         return self.expectation(self(obs)).max(dim=1)  # the best action's value, and that action
 
-    def act(self, observation: Any) -> int:
-        """The environment's own action for one of its own observations."""
+    def act(self, observation: Any) -> int:  # the environment's own action for one of its own observations
         return self.start + int(self.greedy(encode(self.space, [observation], self.side).to(self.units.std.device))[1])
 
 
@@ -373,7 +372,9 @@ def train(args: Args) -> QNetwork:
             epsilon = run.notes["charts/epsilon"] = args.start_e + decay * (args.end_e - args.start_e)
             if args.noisy and args.max_hold == 1:  # noise replaces ε, but it cannot hold an action
                 epsilon = run.notes["charts/epsilon"] = 0
-            envs.send(explore(choose(), envs, epsilon, args.max_hold))  # start env.step
+            singly = decay == 1 and args.n_step > 1  # holds bias n-step returns; 1 + 0.6 ln(max) is their mean length
+            chance, max_hold = (epsilon * (1 + 0.6 * np.log(args.max_hold)), 1) if singly else (epsilon, args.max_hold)
+            envs.send(explore(choose(), envs, chance, max_hold))  # start env.step
             optimizer.param_groups[0]["lr"].fill_(args.learning_rate * (1 - run.progress if args.anneal_lr else 1))
             beta = run.notes["charts/beta"] = args.beta + run.progress * (1 - args.beta)
             replay.priorities.beta.fill_(beta)
@@ -450,6 +451,7 @@ class Environments(ExitStack):  # of any family, seen alike; one that has ended 
         sys.path += {os.getcwd()} - set(sys.path)  # where a user's own module is most likely to be
         options: Any = {"max_episode_steps": int(args.max_episode_steps) or None, "disable_env_checker": True}
         options |= args.env_kwargs | ({"render_mode": "rgb_array"} if args.capture_video and not self.atari else {})
+        px = {k: options.pop(k) for k in args.env_kwargs if "ALE/" in args.env_id and "img_" in k}  # the frames' size
         with refusing(f"cannot make --env-id {args.env_id} (register your own, and name it like module:Name-v0)"):
             if args.env_id.startswith("MinAtar/") and args.env_id not in gym.registry:
                 gym.envs.registration.load_env_creator("minatar.gym:register_envs")()
@@ -458,7 +460,7 @@ class Environments(ExitStack):  # of any family, seen alike; one that has ended 
             require(options.get("render_mode") in (None, *envs[0].metadata.get("render_modes", ())), "it cannot render")
             self.rules: Any = {"repeat_action_probability": 0.25, "noop_max": 30 * self.v4, "use_fire_reset": self.v4}
             if self.atari:  # Dopamine's protocol, or the Nature paper's for a -v4 id
-                self.rules |= self.spec.kwargs | {"reward_clipping": False} | ({"frameskip": 4} if self.v4 else {})
+                self.rules |= self.spec.kwargs | px | {"reward_clipping": False} | ({"frameskip": 4} if self.v4 else {})
                 self.rules |= {"max_num_frames_per_episode": 4 * n} if (n := self.spec.max_episode_steps) else {}
                 envs = [ale_py.AtariVectorEnv(**self.rules, num_envs=count, num_threads=torch.get_num_threads())]
                 self.space = envs[0].single_observation_space
@@ -509,8 +511,7 @@ def evaluate(network: QNetwork, args: Args, step: int = 0, video: Path | None = 
     return dict(zip(names, np.mean(episodes, axis=0).tolist(), strict=True)) | {"eval/standard_error": float(error)}
 
 
-def load(folder: str | Path, **flags: Any) -> QNetwork:
-    """A run's trained network, on the CPU unless the flags say otherwise."""
+def load(folder: str | Path, **flags: Any) -> QNetwork:  # a run's trained network; on the CPU, unless a flag moves it
     envs, network, _ = prepare(Args(**{"evaluate": str(folder), "device": "cpu", "num_envs": 1} | flags))
     with envs, refusing(f"cannot use the network in {folder}"):
         network.load_state_dict(torch.load(Path(folder, "model.pt"), weights_only=True))
@@ -578,6 +579,7 @@ class Run(ExitStack):  # the folder and the log; however the run ends, it saves 
             self.wandb: Any = wandb.init(*where, reinit="finish_previous", **options) if args.track else None
         if self.wandb:
             self.push(lambda error, *_: self.wandb.finish(exit_code=int(bool(error))))  # frees its id for a resume
+            self.callback(lambda: [self.wandb.save(folder / name, folder) for name in (SCRIPT.name, "model.pt")])
             self.wandb.define_metric("*", step_metric="global_step")  # wandb's own step cannot go back to a checkpoint
             self.config["wandb_id"] = self.wandb.id
         if max(folder.glob("*.pt"), key=os.path.getmtime, default=folder).name == "model.pt":  # ahead of the checkpoint

@@ -168,6 +168,13 @@ def test_minatar(replaying):
     assert (player.args.family, player.replay.frames.dtype) == ("image", torch.bool)
 
 
+def test_atari_frames_can_be_smaller(algo, tmp_path):
+    size = {"img_height": 60, "img_width": 48}
+    train(algo, tmp_path, env_id="ALE/Pong-v5", env_kwargs=size, total_timesteps=60, eval_episodes=0)
+    assert config(tmp_path)["atari"].items() >= size.items()
+    assert algo.load(tmp_path).act(np.zeros((4, 60, 48), np.uint8)) in range(6)
+
+
 def test_an_atari_registration_keeps_its_own_settings():
     def pong(**kwargs):
         gym.register(

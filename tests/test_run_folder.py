@@ -314,6 +314,9 @@ def test_wandb_gets_the_same_rows_and_the_video(tmp_path):
         tmp_path
     )
     assert history[-1]["eval/video._type"] == "video-file" and list(folder.glob("files/media/videos/eval/*.mp4"))
+    sent = {file["path"] for record in records if record["type"] == "files" for file in record["files"]["files"]}
+    for name in ("dqn.py", "model.pt"):
+        assert name in sent and (folder / "files" / name).read_bytes() == (tmp_path / name).read_bytes()
 
 
 def test_a_resumed_run_keeps_its_wandb_id(tmp_path):

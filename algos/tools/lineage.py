@@ -46,12 +46,13 @@ CHANGES = {
 # The Atari settings in which a script's paper departs from its parent's. No other default may differ.
 PAPERS: dict[str, dict[str, float]] = {
     "dueling": {"max_grad_norm": 10},
+    "per": {"alpha": 0.6},
     "c51": {"learning_rate": 2.5e-4, "adam_eps": 0.01 / 32, "max_grad_norm": 10},
     "qrdqn": {"learning_rate": 5e-5, "adam_eps": 0.01 / 32, "max_grad_norm": 10, "n_quantiles": 200, "kappa": 1},
     "rainbow": {"learning_rate": 6.25e-5, "adam_eps": 1.5e-4, "eval_e": 0},
     "iqn": {"n_quantiles": 64, "n_draws": 64},
     "pqn": {"num_envs": 128, "num_steps": 32, "update_epochs": 2, "batch_size": 128, "max_grad_norm": 10}
-    | {"learning_rate": 2.5e-4, "adam_eps": 1e-8, "end_e": 0.001, "exploration_steps": 1e6},
+    | {"learning_rate": 2.5e-4, "adam_eps": 1e-8, "end_e": 0.001, "exploration_steps": 1e6, "warmup_updates": 500},
 }
 FAMILIES = ["IMAGE", "ATARI"]
 

@@ -8,7 +8,7 @@
 The flaw: QR-DQN has an output for each of N fixed levels, and knows nothing between or beyond them.
 The fix: make the level τ an input, and train on levels drawn at random. One network then holds every quantile.
 
-    q_τ(s, a) = head(encoder(s) ⊙ φ(τ))        φ(τ) = ReLU(Linear(cos πiτ, i = 1…64))        loss: as QR-DQN's
+    q_τ(s, a) = head(encoder(s) ⊙ φ(τ))        φ(τ) = ReLU(Linear(cos πiτ, i = 0…63))        loss: as QR-DQN's
 
     python iqn.py --env-id ALE/Pong-v5 --track
 """
@@ -65,12 +65,12 @@ class Args(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     train_frequency: PositiveInt = 24  # steps per update
     target_network_frequency: PositiveInt = 400  # steps between copies to the target network
     start_e: Fraction = 1.0  # epsilon, the chance of starting a random action, until learning starts
-    end_e: Fraction = 0.02  # and after the decay
+    end_e: Fraction = 0.05  # and after the decay
     exploration_steps: NonNegativeInt = 30_000  # steps that the decay takes
     max_hold: PositiveInt = 30  # a random action is repeated for up to this many steps, and mostly for one
     n_quantiles: Few = 32  # evenly spaced levels, by which actions are chosen
     n_draws: Few = 8  # random levels at which each transition is learned, and as many again for its target
-    kappa: NonNegativeFloat | None = None  # errors below this are squared; 0 is none; by default a tenth of the scale
+    kappa: NonNegativeFloat | None = None  # errors below this are squared; 0 is none; by default the returns' scale
     cvar_alpha: Fraction = 1.0  # choose actions by the mean of this worst share of returns; 1 is the ordinary mean
     eval_frequency: NonNegativeInt = 100_000  # steps between evaluations; 0 is only at the end
     eval_episodes: Annotated[int, Field(ge=0, le=100_000)] = 10  # episodes per evaluation; 0 turns evaluation off
@@ -102,7 +102,7 @@ class QNetwork(nn.Module):  # shapes: B batch, A actions, N quantiles
         self.units, self.encoder = Units(args.normalize, envs.obs), make_encoder(args, envs.obs.shape[1:])
         self.hidden = nn.Linear(self.encoder(envs.obs.float()).shape[1], args.hidden_size)
         self.output = nn.Linear(args.hidden_size, envs.n_actions)
-        self.frequencies = nn.Buffer(torch.pi * torch.arange(1, 65), persistent=False)
+        self.frequencies = nn.Buffer(torch.pi * torch.arange(64), persistent=False)
         self.embedding = nn.Linear(len(self.frequencies), self.hidden.in_features)
         self.taus = nn.Buffer((torch.arange(args.n_quantiles) + 0.5) / args.n_quantiles, persistent=False)
         self.cvar_alpha = args.cvar_alpha
@@ -171,7 +171,7 @@ def compute_loss(online: QNetwork, target: QNetwork, batch: Batch, args: Args) -
     next_quantiles = take(target(batch.next_obs, next_taus).detach(), best)  # (B, N); no gradient flows through it
     y = batch.rewards[:, None] + batch.discounts[:, None] * next_quantiles
     quantiles, scale = take(online(batch.obs, taus), batch.actions), online.units.scale
-    kappa = scale / 10 if args.kappa is None else args.kappa
+    kappa = scale if args.kappa is None else args.kappa
     if args.kappa == 0:
         losses = quantile_loss(quantiles, y, taus, huber=False)
     else:  # Huber_κ(u) = κ² Huber_1(u / κ)

@@ -66,7 +66,7 @@ class Args(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     q_lambda: Fraction = 0.65  # 0 bootstraps at once, as DQN does; 1 sums the rewards to the rollout's end
     warmup_updates: PositiveInt = 50  # the step size rises over this many updates, in place of the paper's RAdam
     start_e: Fraction = 1.0  # epsilon, the chance of starting a random action, at first
-    end_e: Fraction = 0.02  # and after the decay
+    end_e: Fraction = 0.05  # and after the decay
     exploration_steps: NonNegativeInt = 30_000  # steps that the decay takes
     max_hold: PositiveInt = 30  # a random action is repeated for up to this many steps, and mostly for one
     huber: bool = False  # Huber loss, as in the Nature paper, instead of the squared error
@@ -99,7 +99,7 @@ class QNetwork(nn.Module):  # shapes: B batch, A actions
         self.space, self.side, self.start, self.precision = envs.space, envs.side, envs.start, precision
         self.units, self.encoder = Units(args.normalize, envs.obs), make_encoder(args, envs.obs.shape[1:])
         self.hidden = nn.Linear(self.encoder(envs.obs.float()).shape[1], args.hidden_size)
-        self.norm = nn.LayerNorm(args.hidden_size)  # PQN's second fix: it bounds Q, even on states never trained on
+        self.norm = nn.LayerNorm(args.hidden_size)  # PQN's second fix: features of a fixed size keep Q bounded
         self.output = nn.Linear(args.hidden_size, envs.n_actions)
         for layer in [*self.encoder, self.hidden]:
             if isinstance(layer, nn.Conv2d | nn.Linear):  # under a norm, small weights would turn too fast
@@ -170,7 +170,7 @@ class Rollout:
         self.row += 1
 
     def finish(self, last_values: Tensor) -> None:
-        """Q(λ), backwards. A reset's return is the value of the episode's last state, so a time limit bootstraps."""
+        """Q(λ), backwards. A reset's row holds max Q of the episode's last state, so a time limit bootstraps."""
         self.row, next_return, next_value = 0, last_values, last_values
         for t in reversed(range(self.args.num_steps)):
             future = self.args.q_lambda * next_return + (1 - self.args.q_lambda) * next_value
@@ -219,8 +219,8 @@ def train(args: Args) -> QNetwork:
         while run.goes_on():  # it also logs, evaluates and saves
             decay = min(1, run.step / max(1, args.exploration_steps))
             epsilon = run.notes["charts/epsilon"] = args.start_e + decay * (args.end_e - args.start_e)
-            if rollout.row == args.num_steps or not run.updates:
-                online.units.fit(rollout.newest)  # the observations' mean and deviation
+            if not run.updates:  # measure the observations' mean and deviation before the first values depend on them
+                online.units.fit(rollout.newest)
             values, greedy = choose()
             envs.send(explore(greedy, envs, epsilon, args.max_hold))  # start env.step
             step_size = args.learning_rate * min(1, (run.updates + 1) / args.warmup_updates)
@@ -233,6 +233,7 @@ def train(args: Args) -> QNetwork:
                         slots.copy_(shuffled)  # in place, so that a CUDA graph sees it change
                         update()
                         run.updates += 1
+                online.units.fit(rollout.batch(slots).obs)  # and from then on, on one batch of each rollout
             run.step += min(int(np.count_nonzero(~envs.done)), args.total_timesteps - run.step)  # resets are no steps
             rollout.add(values, envs.recv())  # finish env.step: Atari has played while we learned
             online.units.scale.clamp_(min=args.normalize * envs.largest_return / 10)  # keeps the outputs within ±10

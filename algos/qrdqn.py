@@ -66,11 +66,11 @@ class Args(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     train_frequency: PositiveInt = 24  # steps per update
     target_network_frequency: PositiveInt = 400  # steps between copies to the target network
     start_e: Fraction = 1.0  # epsilon, the chance of starting a random action, until learning starts
-    end_e: Fraction = 0.02  # and after the decay
+    end_e: Fraction = 0.05  # and after the decay
     exploration_steps: NonNegativeInt = 30_000  # steps that the decay takes
     max_hold: PositiveInt = 30  # a random action is repeated for up to this many steps, and mostly for one
     n_quantiles: Few = 32  # returns that stand for the distribution
-    kappa: NonNegativeFloat | None = None  # errors below this are squared; 0 is none; by default a tenth of the scale
+    kappa: NonNegativeFloat | None = None  # errors below this are squared; 0 is none; by default the returns' scale
     cvar_alpha: Fraction = 1.0  # choose actions by the mean of this worst share of returns; 1 is the ordinary mean
     eval_frequency: NonNegativeInt = 100_000  # steps between evaluations; 0 is only at the end
     eval_episodes: Annotated[int, Field(ge=0, le=100_000)] = 10  # episodes per evaluation; 0 turns evaluation off
@@ -166,7 +166,7 @@ def compute_loss(online: QNetwork, target: QNetwork, batch: Batch, args: Args) -
     next_quantiles = take(next_quantiles, cvar(next_quantiles, args.cvar_alpha).argmax(dim=1))  # (B, N)
     y = batch.rewards[:, None] + batch.discounts[:, None] * next_quantiles
     quantiles, scale = take(online(batch.obs), batch.actions), online.units.scale
-    kappa = scale / 10 if args.kappa is None else args.kappa
+    kappa = scale if args.kappa is None else args.kappa
     if args.kappa == 0:
         losses = quantile_loss(quantiles, y, online.taus, huber=False)
     else:  # Huber_κ(u) = κ² Huber_1(u / κ)

@@ -67,7 +67,7 @@ class Args(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     train_frequency: PositiveInt = 24  # steps per update
     target_network_frequency: PositiveInt = 400  # steps between copies to the target network
     start_e: Fraction = 1.0  # epsilon, the chance of starting a random action, until learning starts
-    end_e: Fraction = 0.02  # and after the decay
+    end_e: Fraction = 0.05  # and after the decay
     exploration_steps: NonNegativeInt = 30_000  # steps that the decay takes
     max_hold: PositiveInt = 30  # a random action is repeated for up to this many steps, and mostly for one
     n_atoms: Annotated[Few, Field(ge=2)] = 51  # returns that the distribution can take
@@ -372,9 +372,8 @@ def train(args: Args) -> QNetwork:
             epsilon = run.notes["charts/epsilon"] = args.start_e + decay * (args.end_e - args.start_e)
             if args.noisy and args.max_hold == 1:  # noise replaces ε, but it cannot hold an action
                 epsilon = run.notes["charts/epsilon"] = 0
-            singly = decay == 1 and args.n_step > 1  # holds bias n-step returns; 1 + 0.6 ln(max) is their mean length
-            chance, max_hold = (epsilon * (1 + 0.6 * np.log(args.max_hold)), 1) if singly else (epsilon, args.max_hold)
-            envs.send(explore(choose(), envs, chance, max_hold))  # start env.step
+            max_hold = args.max_hold if decay < 1 or args.n_step == 1 else 1  # a held action biases an n-step return
+            envs.send(explore(choose(), envs, epsilon, max_hold))  # start env.step
             optimizer.param_groups[0]["lr"].fill_(args.learning_rate * (1 - run.progress if args.anneal_lr else 1))
             beta = run.notes["charts/beta"] = args.beta + run.progress * (1 - args.beta)
             replay.priorities.beta.fill_(beta)

@@ -74,7 +74,8 @@ def test_qrdqn_learns_the_distribution_and_cvar_plays_safe(alpha, action, bootst
 
 @pytest.mark.parametrize(("alpha", "action", "bootstrapped"), [(1, 1, [-1, -1, 2, 2, 2]), (0.2, 0, [0.5] * 5)])
 def test_iqn_learns_the_distribution_at_any_level_and_cvar_plays_safe(alpha, action, bootstrapped, tmp_path):
-    network = train(iqn, tmp_path, **GAMBLE | {"hidden_size": 32, "learning_rate": 0.01}, kappa=0, cvar_alpha=alpha)
+    flags = {"hidden_size": 64, "learning_rate": 0.004, "total_timesteps": 9000}  # it has a whole function to fit
+    network = train(iqn, tmp_path, **GAMBLE | flags, kappa=0, cvar_alpha=alpha)
     before, choice = network(torch.eye(2), torch.tensor([0.07, 0.16, 0.37, 0.6, 0.9]).expand(2, 5))
     assert choice[0].tolist() == pytest.approx([1] * 5, abs=0.2)
     assert choice[1].tolist() == pytest.approx([-2, -2, 4, 4, 4], abs=0.2)

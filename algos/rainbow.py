@@ -11,8 +11,7 @@ a reward back n steps in one update, and noisy layers, whose learned noise explo
 
     m = project(Σ_k<n γ^k r_k + γ^n z, p(s_n, argmax_a Q(s_n, a; θ); θ⁻))        loss = −w Σ_i m_i log p_i(s, a; θ)
 
-    python rainbow.py --env-id ALE/Pong-v5 --track
-"""
+    python rainbow.py --env-id ALE/Pong-v5 --track"""
 
 import copy
 import gc
@@ -380,7 +379,9 @@ def train(args: Args) -> QNetwork:
             for _ in range(min(np.count_nonzero(~envs.done), args.total_timesteps - run.step)):  # resets are no steps
                 since = run.step - args.learning_starts
                 if since >= 0 and since % args.target_network_frequency == 0:
-                    online.units.fit(replay.sample().obs)  # the observations' mean and deviation
+                    online.units.fit((batch := replay.sample()).obs)  # the observations' mean and deviation
+                    y = batch.rewards + batch.discounts * target.greedy(batch.next_obs)[0]  # the atoms must reach y
+                    online.units.scale.clamp_(min=args.normalize * args.distributional * y.abs().max() / 10)
                     target.load_state_dict(online.state_dict())  # DQN's second fix: θ⁻ ← θ, and then θ⁻ stands still
                 if since >= 0 and since % args.train_frequency == 0:
                     update()

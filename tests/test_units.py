@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import SCRIPTS, Player, column, quick, rows, train, watching
-from tiny_envs import Lottery, Scripted, register
+from tiny_envs import Lottery, Purchase, Scripted, register
 
 from algos import c51, dqn, iqn, qrdqn
 
@@ -90,6 +90,14 @@ def test_returns_in_the_thousands(algo, tmp_path):
 ])  # fmt: skip
 def test_a_rare_loss_is_seen(algo, bet, flags, tmp_path):
     assert train(algo, tmp_path, env_id=register(Lottery, **bet), **BET | flags).act(0) == 0
+
+
+@pytest.mark.parametrize("name", ["c51", "rainbow"])
+def test_the_support_covers_a_large_reward_followed_by_small_ones(name, tmp_path):
+    flags = {"total_timesteps": 6000, "hidden_size": 32, "batch_size": 32, "buffer_size": 2000, "learning_rate": 5e-3}
+    network = train(SCRIPTS[name], tmp_path, env_id=register(Purchase), gamma=0.7, end_e=1, **flags)
+    values = network.expectation(network(torch.eye(9)[:1]))[0]
+    assert values.tolist() == pytest.approx([-130, -100 - 30 * (0.7 + 0.7**2 + 0.7**3 + 0.7**4)], rel=0.04)
 
 
 @pytest.mark.parametrize("name", ["c51", "rainbow"])

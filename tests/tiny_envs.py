@@ -127,6 +127,22 @@ class Lottery(gym.Env):
         return 0, self.outcomes[self.np_random.random() < self.chance] if action else self.sure, True, False, {}
 
 
+class Purchase(gym.Env):
+    """Buy one of two machines, and run it for four steps. Machine 0 costs 130; machine 1 costs 100, and 30 a step."""
+
+    observation_space, action_space = spaces.Discrete(9), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return 0, {}
+
+    def step(self, action):
+        self.machine = self.machine if self.time else action
+        cost = (0, 30)[self.machine] if self.time else (130, 100)[self.machine]
+        self.time += 1
+        return 4 * self.machine + min(self.time, 4), -cost, self.time == 5, False, {}
+
+
 class Seats(gym.Env):
     """Take each of three seats once; seat i pays i when it is taken first. info["action_mask"] marks the free ones."""
 

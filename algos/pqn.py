@@ -241,7 +241,7 @@ def train(args: Args) -> QNetwork:
 
 
 # The algorithm ends here. The rest is plumbing: units, environments, evaluation, device, run folder and command line.
-SCRIPT = Path(globals().get("__file__", "notebook.py"))
+SCRIPT, TITLE = Path(globals().get("__file__", "notebook.py")), str(__doc__).partition("\n")[0]
 FIXED_BY_MODEL = ["family", "normalize", "hidden_size"]  # flags that a saved network depends on
 FIXED_BY_REPLAY = ["env_id", "env_kwargs"]  # and a resumed run, though this one has no replay
 IMAGE = {"total_timesteps": 2e6, "num_envs": 32, "batch_size": 64, "adam_eps": 1e-4, "weight_decay": 0}
@@ -534,7 +534,7 @@ def parse_args(argv: list[str]) -> Args:
     registry, read = tyro.constructors.ConstructorRegistry(), lambda w: json.loads(w[0]) if "{" in w[0] else float(w[0])
     spec = tyro.constructors.PrimitiveConstructorSpec(1, "VALUE", read, lambda _: True, lambda v: [json.dumps(v)])
     registry.primitive_rule(lambda info: spec if info.type in (int, dict[str, Any]) else None)  # 1e7, JSON
-    return tyro.cli(Args, args=words, default=Args(**early), registry=registry)
+    return tyro.cli(Args, args=words, default=Args(**early), registry=registry, description=f"{TITLE} {Args.__doc__}")
 
 
 if __name__ == "__main__" and SCRIPT.exists():

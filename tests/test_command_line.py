@@ -39,6 +39,7 @@ def test_help_shows_the_family_and_the_units(algo, capsys):
         algo.parse_args(["--env-id", "ALE/Pong-v5", "--help"])
     text = " ".join(capsys.readouterr().out.replace("│", " ").split())
     assert "neurons in each hidden layer (default: 512)" in text and "one step is 4 frames" in text
+    assert text.partition("[OPTIONS] ")[2].startswith(algo.__doc__.splitlines()[0])
 
 
 @pytest.mark.parametrize("text", ["1e7", "10_000_000", "10000000.0"])
@@ -121,7 +122,7 @@ def test_an_environment_in_place_of_its_id_is_refused():
 def test_help_prints_through_a_windows_pipe():
     for script in SCRIPTS.values():
         flags = script.SCRIPT.read_text(encoding="utf-8").partition("class Args")[2].partition("def ")[0]
-        assert flags.isascii()
+        assert flags.isascii() and script.TITLE.isascii()
     command, env = [sys.executable, rainbow.SCRIPT, "--help"], os.environ | {"PYTHONIOENCODING": "cp1252"}
     assert b"--noise-scale" in subprocess.check_output(command, env=env)
 

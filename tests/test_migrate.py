@@ -1,4 +1,4 @@
-"""data/format_N.zip holds a small run of each of the first seven scripts, as released. Never rewrite those files."""
+"""The archives in data/ hold a small run of each script in each of its formats, as released. Never rewrite them."""
 
 import json
 import shutil
@@ -73,12 +73,14 @@ def test_one_damaged_run_does_not_hold_up_the_others(runs):
         migrate.main([runs / "nowhere"])
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", SCRIPTS)
 def test_format_2_folders_open_as_they_are(name, tmp_path):
-    shutil.unpack_archive(ROOT / "tests/data/format_2.zip", tmp_path)
+    shutil.unpack_archive(ROOT / "tests/data" / ("format_2.zip" if name in NAMES else "format_2_pqn_iqn.zip"), tmp_path)
     algo, folder = SCRIPTS[name], tmp_path / name
     logged = rows(folder)
     evaluation = algo.evaluate(algo.load(folder), algo.Args(evaluate=str(folder)), 200)
     assert evaluation == pytest.approx({key: logged[-1][key] for key in evaluation}, abs=1e-4)
     resume(algo, folder, total_timesteps=280)
-    assert rows(folder)[: len(logged)] == logged and column(folder, "charts/updates")[-1] == 30
+    assert rows(folder)[: len(logged)] == logged
+    counts = {state["step"].item() for state in torch.load(folder / "checkpoint.pt")["optimizer"]["state"].values()}
+    assert counts == {column(folder, "charts/updates")[-1]} == {36 if name == "pqn" else 30}

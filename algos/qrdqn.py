@@ -55,7 +55,7 @@ class Args(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     max_episode_steps: NonNegativeInt = 0  # time limit in steps; 0 is the environment's own
     normalize: bool = True  # standardise observations and scale values, so that their units do not matter
     hidden_size: Few = 128  # neurons in each hidden layer
-    learning_rate: NonNegativeFloat = 2e-3  # Adam's step size
+    learning_rate: NonNegativeFloat = 1.5e-3  # Adam's step size
     anneal_lr: bool = True  # lower the step size linearly to 0 over the run
     adam_eps: PositiveFloat = 1e-8  # added to Adam's denominator
     max_grad_norm: NonNegativeFloat = 0.0  # clip the gradient to this norm; 0 is off
@@ -287,12 +287,12 @@ FIXED_BY_MODEL = ["family", "normalize", "hidden_size", "n_quantiles"]  # flags 
 FIXED_BY_REPLAY = ["env_id", "env_kwargs", "num_envs", "buffer_size"]  # and a saved replay
 IMAGE = {"total_timesteps": 2e6, "num_envs": 32, "batch_size": 64, "buffer_size": 1e5, "learning_starts": 5e3}
 IMAGE |= {"train_frequency": 16, "target_network_frequency": 4e3, "adam_eps": 1e-4}
-IMAGE |= {"end_e": 0.1, "exploration_steps": 1e5, "max_hold": 1}
+IMAGE |= {"learning_rate": 2e-3, "end_e": 0.1, "exploration_steps": 1e5, "max_hold": 1}
 ATARI = IMAGE | {"total_timesteps": 1e7, "normalize": False, "hidden_size": 512, "batch_size": 32, "buffer_size": 1e6}
 ATARI |= {"learning_starts": 2e4, "train_frequency": 4, "target_network_frequency": 8e3, "exploration_steps": 2.5e5}
 ATARI |= {"end_e": 0.01, "eval_e": 0.001, "eval_frequency": 1e6, "anneal_lr": False, "log_frequency": 1e4}
 ATARI |= {"learning_rate": 6.25e-5, "adam_eps": 1.5e-4}
-ATARI |= {"learning_rate": 5e-5, "adam_eps": 0.01 / 32, "max_grad_norm": 10}  # this paper's
+ATARI |= {"learning_rate": 5e-5, "adam_eps": 0.01 / 32, "max_grad_norm": 10}  # this paper's, with dqn_zoo's clip
 ATARI |= {"n_quantiles": 200, "kappa": 1}
 
 

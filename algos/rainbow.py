@@ -55,7 +55,7 @@ class Args(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     max_episode_steps: NonNegativeInt = 0  # time limit in steps; 0 is the environment's own
     normalize: bool = True  # standardise observations and scale values, so that their units do not matter
     hidden_size: Few = 128  # neurons in each hidden layer
-    learning_rate: NonNegativeFloat = 2e-3  # Adam's step size
+    learning_rate: NonNegativeFloat = 1.5e-3  # Adam's step size
     anneal_lr: bool = True  # lower the step size linearly to 0 over the run
     adam_eps: PositiveFloat = 1e-8  # added to Adam's denominator
     max_grad_norm: NonNegativeFloat = 0.0  # clip the gradient to this norm; 0 is off
@@ -77,11 +77,11 @@ class Args(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     double: bool = True  # the online network selects the next action
     dueling: bool = True  # separate streams for value and advantage
     prioritized: bool = True  # draw transitions by their last loss
-    alpha: Fraction = 0.5  # how strongly priorities skew the draws; 0 is uniform
+    alpha: Fraction = 0.3  # how strongly priorities skew the draws; 0 is uniform
     beta: Fraction = 0.4  # how much of that skew the weights undo at first; rises to 1 over the run
     n_step: Few = 3  # rewards summed before the bootstrap; 1 is off
     noisy: bool = True  # explore by noise in the weights; with --max-hold 1, it takes the place of epsilon
-    noise_scale: NonNegativeFloat = 0.5  # the noise that the weights start with
+    noise_scale: NonNegativeFloat = 0.1  # the noise that the weights start with
     small_encoder: bool = False  # on Atari, the two 5x5 convolutions of data-efficient Rainbow
     eval_frequency: NonNegativeInt = 100_000  # steps between evaluations; 0 is only at the end
     eval_episodes: Annotated[int, Field(ge=0, le=100_000)] = 10  # episodes per evaluation; 0 turns evaluation off
@@ -187,7 +187,7 @@ def make_encoder(args: Args, shape: tuple[int, ...]) -> nn.Sequential:
 class Batch(NamedTuple):
     obs: Tensor
     actions: Tensor
-    rewards: Tensor  # the discounted sum over k steps: n, or fewer where the episode or the replay ends
+    rewards: Tensor  # the discounted sum over k steps: n, or fewer where `Replay.sample` cuts it short
     discounts: Tensor  # γ^k, or 0 where the episode terminated; a time limit still bootstraps
     next_obs: Tensor
     weights: Tensor  # 0 for a drawn reset, which is no transition; else how much each loss counts
@@ -274,13 +274,14 @@ class Replay:
         self.frames = envs.obs.new_empty(self.size + 1, *envs.obs.shape[2 if envs.atari else 1 :], device=device)
         self.frames[-1] = 0  # a blank frame pads the stacks at the start of an episode
         self.actions, self.ages = torch.zeros(2, self.size, dtype=torch.int64, device=device)
-        self.rewards, self.continues = torch.zeros(2, self.size, device=device)
-        self.columns = [self.frames, self.actions, self.rewards, self.continues, self.ages]
+        self.rewards, self.continues, self.held = torch.zeros(3, self.size, device=device)
+        self.columns = [self.frames, self.actions, self.rewards, self.continues, self.ages, self.held]
         self.added, self.end = 0, torch.zeros(1, dtype=torch.int64, device=device)  # slots so far, on host and device
         self.priorities = Priorities(args, self.ages).to(device)
 
     def add(self, envs: "Environments") -> None:
         row = [envs.obs[:, -1] if envs.atari else envs.obs, envs.actions, envs.rewards, envs.continues, envs.ages]
+        row += [(envs.holds >= 0) & (self.args.max_hold > 1)]  # a random action, in a run that holds them
         for column, values in zip(self.columns, map(torch.as_tensor, row), strict=True):
             values = values.to(column.dtype).contiguous().pin_memory() if column.is_cuda else values  # async copy
             column.narrow(0, self.added % self.size, self.width).copy_(values, non_blocking=True)
@@ -311,6 +312,7 @@ class Replay:
         path = (slots[:, None] + ahead * self.width) % self.size  # (B, n)
         played = ahead * self.width <= (self.end - 1 - slots[:, None]) % self.size  # not beyond the newest slot
         inside = played & (self.ages[path] == self.ages[path[:, :1]] + ahead)  # and still in the same episode
+        inside = (inside & (ahead * self.held[path] == 0)).cummin(dim=1)[0]  # and before a held action, to avoid bias
         after = torch.where(inside, self.args.gamma * self.continues[path], 1).cumprod(dim=1)  # the discount so far
         before = nn.functional.pad(after[:, :-1], (1, 0), value=1)
         is_step, rewards = self.ages[slots] > 0, (inside * before * self.rewards[path]).sum(dim=1)
@@ -325,7 +327,7 @@ class Replay:
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.added = saved["added"]
-        for piece, stored in zip(self.state_dict()["pieces"], saved["pieces"], strict=True):
+        for piece, stored in zip(self.state_dict()["pieces"], saved["pieces"], strict=False):  # `held` may be absent
             piece.copy_(stored)
 
 
@@ -371,8 +373,7 @@ def train(args: Args) -> QNetwork:
             epsilon = run.notes["charts/epsilon"] = args.start_e + decay * (args.end_e - args.start_e)
             if args.noisy and args.max_hold == 1:  # noise replaces ε, but it cannot hold an action
                 epsilon = run.notes["charts/epsilon"] = 0
-            max_hold = args.max_hold if decay < 1 or args.n_step == 1 else 1  # a held action biases an n-step return
-            envs.send(explore(choose(), envs, epsilon, max_hold))  # start env.step
+            envs.send(explore(choose(), envs, epsilon, args.max_hold))  # start env.step
             optimizer.param_groups[0]["lr"].fill_(args.learning_rate * (1 - run.progress if args.anneal_lr else 1))
             beta = run.notes["charts/beta"] = args.beta + run.progress * (1 - args.beta)
             replay.priorities.beta.fill_(beta)
@@ -398,13 +399,12 @@ FIXED_BY_MODEL = ["family", "normalize", "hidden_size", "n_atoms", "v_min", "v_m
 FIXED_BY_MODEL += ["distributional", "dueling", "noisy", "small_encoder"]
 FIXED_BY_REPLAY = ["env_id", "env_kwargs", "num_envs", "buffer_size", "prioritized", "alpha"]  # and a saved replay
 IMAGE = {"total_timesteps": 2e6, "num_envs": 32, "batch_size": 64, "buffer_size": 1e5, "learning_starts": 5e3}
-IMAGE |= {"train_frequency": 16, "target_network_frequency": 4e3, "adam_eps": 1e-4}
-IMAGE |= {"end_e": 0.1, "exploration_steps": 1e5, "max_hold": 1}
+IMAGE |= {"train_frequency": 16, "target_network_frequency": 4e3, "adam_eps": 1e-4, "alpha": 0.5, "noise_scale": 0.5}
+IMAGE |= {"learning_rate": 2e-3, "end_e": 0.1, "exploration_steps": 1e5, "max_hold": 1}
 ATARI = IMAGE | {"total_timesteps": 1e7, "normalize": False, "hidden_size": 512, "batch_size": 32, "buffer_size": 1e6}
 ATARI |= {"learning_starts": 2e4, "train_frequency": 4, "target_network_frequency": 8e3, "exploration_steps": 2.5e5}
 ATARI |= {"end_e": 0.01, "eval_e": 0.001, "eval_frequency": 1e6, "anneal_lr": False, "log_frequency": 1e4}
-ATARI |= {"learning_rate": 6.25e-5, "adam_eps": 1.5e-4}
-ATARI |= {"eval_e": 0, "max_grad_norm": 10}  # this paper's
+ATARI |= {"learning_rate": 6.25e-5, "adam_eps": 1.5e-4, "eval_e": 0, "max_grad_norm": 10}  # the clip is dqn_zoo's
 
 
 class Units(nn.Module):  # measures a problem as it is played, so that the layers see the same numbers in any units

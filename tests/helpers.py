@@ -105,6 +105,7 @@ class Player:
         torch.manual_seed(0)
         self.algo, self.args, self.rng = algo, quick(algo, **{"gamma": 0.5} | settings), np.random.default_rng(0)
         self.envs, self.online, device = algo.prepare(self.args)
+        self.envs.holds = self.envs.holds - 1  # its actions count as the policy's own
         self.replay, self.history = algo.Replay(self.args, self.envs, device), []
         self.store()
 

@@ -45,7 +45,7 @@ def test_large_and_small_batches_get_the_same_noise():
 
 
 def test_noise_explores_before_any_update_and_is_off_in_evaluation():
-    online, obs = network(rainbow), torch.zeros(1, 1)
+    online, obs = network(rainbow, noise_scale=0.5), torch.zeros(1, 1)
     assert len({online.act([0]) for _ in range(100)}) > 1
     assert torch.equal(online.eval()(obs), online(obs))
 

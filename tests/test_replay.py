@@ -40,6 +40,15 @@ def test_n_step_stops_at_a_time_limit():
     assert records(player.replay) == [(0, 3, 3, 0.125), (1, 4, 3, 0.25), (2, 4, 3, 0.5), (10, 100, 11, 0.5)]
 
 
+@pytest.mark.parametrize(("max_hold", "first"), [(30, (0, 2, 2, 0.25)), (1, (0, 3, 3, 0.125))])
+def test_n_step_stops_before_a_random_action_where_those_are_held(max_hold, first):
+    player = Player(rainbow, env_id=register(Scripted, rewards=[1, 2, 4, 8]), num_envs=1, max_hold=max_hold)
+    for epsilon in (1, 0, 1):
+        player.envs.holds = np.zeros(1)  # no hold goes on
+        player.play(1, rainbow.explore(torch.zeros(1), player.envs, epsilon, max_hold)[0])
+    assert records(player.replay)[0] == first
+
+
 def test_episodes_shorter_than_n():
     player = played(rainbow, 31, n_step=3, rewards=[1, 1])
     taken = [step.actions[0] for step in player.history if step.ages[0]]
@@ -54,7 +63,7 @@ def test_environments_do_not_mix():
 
 def row(stack=1, **columns):
     """Stands in for the environments, after one step."""
-    arrays = {name: np.array(values) for name, values in columns.items()}
+    arrays = {name: np.array(values) for name, values in ({"holds": [-1]} | columns).items()}
     return SimpleNamespace(**arrays | {"obs": torch.tensor(arrays["obs"], dtype=torch.float32), "atari": stack == 4})
 
 
@@ -91,13 +100,17 @@ def random_column(rng, rows, frames, stack):
             "continues": rng.random() > (0.5 if done else 0.1),
             "ages": 0 if fresh else column[-1]["ages"] + 1,
             "done": done,
+            "holds": rng.integers(-4, 2),  # from 0 up, the action was random
         })  # fmt: skip
     return column
 
 
-def true_record(column, row, n):
+def true_record(column, row, n, held):
     total, discount, last = 0, 1, None
-    for last in itertools.takewhile(lambda step: step["ages"], column[row : row + n]):
+    later = itertools.takewhile(
+        lambda step: step["ages"] and not (held and step["holds"] >= 0), column[row + 1 : row + n]
+    )
+    for last in [column[row], *later]:
         total, discount = total + discount * last["rewards"], discount * 0.5 * last["continues"]
     return column[row - 1]["obs"], column[row]["actions"], total, discount, last["obs"]
 
@@ -105,16 +118,15 @@ def true_record(column, row, n):
 @given(st.integers(1, 3), st.integers(1, 12), st.sampled_from([1, 4]), st.integers(1, 4), st.integers(0, 2**32))
 def test_replay_matches_a_plain_list(replaying, width, capacity, stack, n, seed):
     n, rng, frames = n if replaying is rainbow else 1, np.random.default_rng(seed), itertools.count(1)
-    args = quick(
-        replaying, num_envs=width, buffer_size=capacity, gamma=0.5, **{"n_step": n} if replaying is rainbow else {}
-    )
+    flags = {"max_hold": int(rng.choice([1, 30]))} | ({"n_step": n} if replaying is rainbow else {})
+    args = quick(replaying, num_envs=width, buffer_size=capacity, gamma=0.5, **flags)
     replay = replaying.Replay(args, row(stack, obs=[[0] * stack]), torch.device("cpu"))
     columns = [random_column(rng, 25, frames, stack) for _ in range(width)]
     torch.manual_seed(seed)
     for now in range(25):
         replay.add(row(stack, **{key: [column[now][key] for column in columns] for key in columns[0][0]}))
         kept = [(column[: now + 1], time) for time in range(now + 1) for column in columns][-capacity:]
-        truth = [true_record(column, time, n) for column, time in kept if column[time]["ages"]]
+        truth = [true_record(column, time, n, args.max_hold > 1) for column, time in kept if column[time]["ages"]]
         assert list(zip(*(part.tolist() for part in everything(replay)[:5]), strict=True)) == truth
         replay.args = args.model_copy(update={"batch_size": 400})
         batch, replay.args = replay.sample(), args

@@ -35,7 +35,7 @@ CHANGES = {
     "c51": f"{NETWORK} Args.huber Args.weight_decay train Args.__init__",
     "qrdqn": f"{NETWORK} Args.huber Args.weight_decay train",
     "rainbow": f"{PRIORITIES} Args.__init__ FIXED_BY_MODEL QNetwork.__init__ QNetwork.forward QNetwork.expectation "
-    "make_encoder Batch.rewards Batch.discounts",
+    "make_encoder Batch.rewards Batch.discounts Replay.load_state_dict",
     "iqn": "Args.n_quantiles QNetwork.__init__ QNetwork.forward FIXED_BY_MODEL compute_loss",
     "pqn": "Args.num_envs Args.buffer_size Args.learning_starts Args.train_frequency Args.target_network_frequency "
     "Args.start_e QNetwork.__init__ QNetwork.forward make_encoder Batch.rewards Batch.discounts Batch.next_obs "
@@ -43,7 +43,7 @@ CHANGES = {
     "Replay.load_state_dict train FIXED_BY_REPLAY prepare",
 }
 
-# The Atari settings in which a script's paper departs from its parent's. No other default may differ.
+# The Atari settings in which a script's paper departs from its parent's.
 PAPERS: dict[str, dict[str, float]] = {
     "dueling": {"max_grad_norm": 10},
     "per": {"alpha": 0.6},
@@ -54,10 +54,12 @@ PAPERS: dict[str, dict[str, float]] = {
     "pqn": {"num_envs": 128, "num_steps": 32, "update_epochs": 2, "batch_size": 128, "max_grad_norm": 10}
     | {"learning_rate": 2.5e-4, "adam_eps": 1e-8, "end_e": 0.001, "exploration_steps": 1e6, "warmup_updates": 500},
 }
+# A paper's values for its own flags, on all images, where flat observations need others.
+IMAGES: dict[str, dict[str, float]] = {"rainbow": {"alpha": 0.5, "noise_scale": 0.5}, "pqn": {"q_lambda": 0.65}}
 FAMILIES = ["IMAGE", "ATARI"]
 
 # What rainbow.py takes, to the letter, from scripts that are not its parent.
-BORROWED = {"per": ["Priorities", "Replay.__init__", "Replay.add"], "dueling": ["dueling"]}
+BORROWED = {"per": ["Priorities"], "dueling": ["dueling"]}
 
 
 def read(name: str) -> str:
@@ -99,12 +101,13 @@ def family_defaults(found: dict[str, str]) -> dict[str, dict[str, Any]]:
 
 
 def drift_of(child: str) -> list[str]:
-    """Every way in which a script departs from its parent, other than CHANGES and PAPERS."""
+    """Every way in which a script departs from its parent, other than CHANGES, PAPERS and IMAGES."""
     parent, expected = PARENTS[child], set(CHANGES[child].split())
     ours, theirs = definitions(read(child)), definitions(read(parent))
     problems, tables, wanted = [], family_defaults(ours), family_defaults(theirs)
     wanted["ATARI"] |= PAPERS.get(child, {})
     for family in FAMILIES:
+        wanted[family] |= IMAGES.get(child, {})
         flags = {flag for flag, _ in tables[family].items() ^ wanted[family].items() if f"Args.{flag}" in ours}
         problems += [f"{family}'s {flag} is neither {parent}.py's nor its paper's" for flag in sorted(flags)]
     for found in (ours, theirs):  # a class is compared by its first line, and member by member
@@ -117,7 +120,7 @@ def drift_of(child: str) -> list[str]:
 
 
 def drift() -> list[str]:
-    """Every way in which the scripts depart from CHANGES, PAPERS and BORROWED."""
+    """Every way in which the scripts depart from CHANGES, PAPERS, IMAGES and BORROWED."""
     problems, rainbow = [problem for child in PARENTS for problem in drift_of(child)], definitions(read("rainbow"))
     for lender, names in BORROWED.items():
         lent = definitions(read(lender))

@@ -534,7 +534,7 @@ def default_flags(given: dict[str, Any]) -> dict[str, Any]:  # a folder's settin
         require(config["format"] == 2, f"{folder} has an older format; run python algos/tools/migrate.py {folder}")
         require(config["algorithm"] == SCRIPT.stem, f"{folder} is a run of {config['algorithm']}.py; use that script")
         for name in given.keys() & {"run_dir", *FIXED_BY_MODEL, *(FIXED_BY_REPLAY if given.get("resume") else [])}:
-            require(given[name] == config[name], f"{name} cannot change: {folder} has {config[name]}")
+            require(given[name] == (old := config.get(name, False)), f"{name} cannot change: {folder} has {old}")
         return {name: config[name] for name in Args.model_fields.keys() & config}
     with Environments(Args.model_construct(None, **{"family": "image"} | given | {"seed": 0}), 1) as envs:
         atari = envs.spec.entry_point == "ale_py.env:AtariEnv" and not envs.spec.additional_wrappers

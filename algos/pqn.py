@@ -53,6 +53,7 @@ class Args(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     num_envs: Few = 48  # environments stepped together: PQN's first fix
     max_episode_steps: NonNegativeInt = 0  # time limit in steps; 0 is the environment's own
     normalize: bool = True  # standardise observations and scale values, so that their units do not matter
+    per_pixel: bool = False  # standardise each pixel, not each channel, so that a fixed background drops out
     hidden_size: Few = 128  # neurons in each hidden layer
     learning_rate: NonNegativeFloat = 1.5e-3  # Adam's step size
     anneal_lr: bool = True  # lower the step size linearly to 0 over the run
@@ -91,13 +92,15 @@ class Args(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     def __init__(self, **flags: Any) -> None:
         with refusing("error"):
             super().__init__(**default_flags(flags) | flags)
+            require(self.normalize or not self.per_pixel, "--per-pixel needs --normalize")
 
 
 class QNetwork(nn.Module):  # shapes: B batch, A actions
     def __init__(self, args: Args, envs: "Environments", precision: torch.dtype = torch.float32) -> None:
         super().__init__()
         self.space, self.side, self.start, self.precision = envs.space, envs.side, envs.start, precision
-        self.units, self.encoder = Units(args.normalize, envs.obs), make_encoder(args, envs.obs.shape[1:])
+        self.units = Units(args.normalize, envs.obs, args.per_pixel)
+        self.encoder = make_encoder(args, envs.obs.shape[1:])
         self.hidden = nn.Linear(self.encoder(envs.obs.float()).shape[1], args.hidden_size)
         self.norm = nn.LayerNorm(args.hidden_size)  # PQN's second fix: features of a fixed size keep Q bounded
         self.output = nn.Linear(args.hidden_size, envs.n_actions)
@@ -155,8 +158,7 @@ class Rollout:
     def __init__(self, args: Args, envs: "Environments", device: torch.device) -> None:
         self.args, self.row, shape = args, 0, (args.num_steps, args.num_envs)
         require(args.batch_size <= np.prod(shape), "--batch-size exceeds a rollout, --num-steps times --num-envs")
-        layout = torch.channels_last if envs.obs.dim() == 4 else torch.contiguous_format  # as the convolutions want it
-        self.newest = envs.obs.to(device, memory_format=layout)
+        self.newest = envs.obs.to(device, memory_format=torch.contiguous_format, copy=True)
         self.obs = torch.cat([self.newest] * args.num_steps).unflatten(0, shape)
         self.actions = torch.zeros(shape, dtype=torch.int64, device=device)
         self.values, self.rewards, self.continues, self.is_step, self.returns = torch.zeros(5, *shape, device=device)
@@ -242,7 +244,7 @@ def train(args: Args) -> QNetwork:
 
 # The algorithm ends here. The rest is plumbing: units, environments, evaluation, device, run folder and command line.
 SCRIPT, TITLE = Path(globals().get("__file__", "notebook.py")), str(__doc__).partition("\n")[0]
-FIXED_BY_MODEL = ["family", "normalize", "hidden_size"]  # flags that a saved network depends on
+FIXED_BY_MODEL = ["family", "normalize", "per_pixel", "hidden_size"]  # flags that a saved network depends on
 FIXED_BY_REPLAY = ["env_id", "env_kwargs"]  # and a resumed run, though this one has no replay
 IMAGE = {"total_timesteps": 2e6, "num_envs": 32, "batch_size": 64, "adam_eps": 1e-4, "weight_decay": 0}
 IMAGE |= {"learning_rate": 2e-3, "end_e": 0.1, "exploration_steps": 1e5, "max_hold": 1, "q_lambda": 0.65}
@@ -253,9 +255,10 @@ ATARI |= {"learning_rate": 2.5e-4, "adam_eps": 1e-8, "end_e": 0.001, "exploratio
 
 
 class Units(nn.Module):  # measures a problem as it is played, so that the layers see the same numbers in any units
-    def __init__(self, on: bool, obs: Tensor) -> None:
+    def __init__(self, on: bool, obs: Tensor, per_pixel: bool) -> None:
         super().__init__()
-        self.on, self.divisor, shape = on, 255 if obs.dtype == torch.uint8 else 1, (obs.shape[1], 1, 1)[: obs.dim() - 1]
+        self.on, self.divisor = on, 255 if obs.dtype == torch.uint8 else 1
+        shape = obs.shape[1:] if per_pixel else (obs.shape[1], 1, 1)[: obs.dim() - 1]
         self.sums = nn.Buffer(torch.zeros(3, *shape, dtype=torch.float64), persistent=on)  # of 1, x and x², by feature
         self.mean, self.std = nn.Buffer(torch.zeros(shape), persistent=on), nn.Buffer(torch.ones(shape), persistent=on)
         self.scale = nn.Buffer(torch.tensor(1e-12 if on else 1.0), persistent=on)  # Q is this times the layers' output
@@ -517,7 +520,7 @@ def default_flags(given: dict[str, Any]) -> dict[str, Any]:  # a folder's settin
         require(config["format"] == 2, f"{folder} has an older format; run python algos/tools/migrate.py {folder}")
         require(config["algorithm"] == SCRIPT.stem, f"{folder} is a run of {config['algorithm']}.py; use that script")
         for name in given.keys() & {"run_dir", *FIXED_BY_MODEL, *(FIXED_BY_REPLAY if given.get("resume") else [])}:
-            require(given[name] == config[name], f"{name} cannot change: {folder} has {config[name]}")
+            require(given[name] == (old := config.get(name, False)), f"{name} cannot change: {folder} has {old}")
         return {name: config[name] for name in Args.model_fields.keys() & config}
     with Environments(Args.model_construct(None, **{"family": "image"} | given | {"seed": 0}), 1) as envs:
         atari = envs.spec.entry_point == "ale_py.env:AtariEnv" and not envs.spec.additional_wrappers

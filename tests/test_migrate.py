@@ -78,7 +78,7 @@ def test_format_2_folders_open_as_they_are(name, tmp_path):
     shutil.unpack_archive(ROOT / "tests/data" / ("format_2.zip" if name in NAMES else "format_2_pqn_iqn.zip"), tmp_path)
     algo, folder = SCRIPTS[name], tmp_path / name
     logged = rows(folder)
-    evaluation = algo.evaluate(algo.load(folder), algo.Args(evaluate=str(folder)), 200)
+    evaluation = algo.evaluate(algo.load(folder, **dict(args := algo.Args(evaluate=str(folder)))), args, 200)
     assert evaluation == pytest.approx({key: logged[-1][key] for key in evaluation}, abs=1e-4)
     resume(algo, folder, total_timesteps=280)
     assert rows(folder)[: len(logged)] == logged

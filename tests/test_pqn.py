@@ -88,6 +88,23 @@ def test_convolutions_are_normalised_over_channels_alone():
     torch.testing.assert_close(pqn.ChannelNorm(5)(images), expected)
 
 
+def test_standardising_each_pixel_leaves_what_moves():
+    frames = torch.tensor([[[[90, 200, 40]]], [[[90, 200, 240]]]], dtype=torch.uint8)
+    units = pqn.Units(True, frames, per_pixel=True)
+    units.fit(frames)
+    assert units.standardise(frames).flatten(1).tolist() == [[0, 0, -1], [0, 0, 1]]
+
+
+def test_a_run_keeps_its_pixels_statistics(tmp_path):
+    flags = {"env_id": "ALE/Pong-v5", "env_kwargs": {"img_height": 84, "img_width": 44}, "per_pixel": True}
+    with pytest.raises(pqn.Refusal, match="--per-pixel needs --normalize"):
+        train(pqn, tmp_path, **flags)
+    trained = train(pqn, tmp_path, normalize=True, eval_episodes=0, **flags)
+    assert trained.units.mean.shape == (4, 84, 44) and torch.equal(pqn.load(tmp_path).units.mean, trained.units.mean)
+    with pytest.raises(pqn.Refusal, match="per_pixel cannot change"):
+        pqn.load(tmp_path, per_pixel=False)
+
+
 def test_the_atari_settings_are_the_papers():
     args = pqn.Args(env_id="ALE/Pong-v5")
     assert (args.num_envs, args.num_steps, args.update_epochs, args.batch_size) == (128, 32, 2, 128 * 32 // 32)

@@ -40,7 +40,7 @@ CHANGES = {
     "pqn": "Args.num_envs Args.buffer_size Args.learning_starts Args.train_frequency Args.target_network_frequency "
     "Args.start_e QNetwork.__init__ QNetwork.forward make_encoder Batch.rewards Batch.discounts Batch.next_obs "
     "compute_loss Replay Replay.__init__ Replay.add Replay.observations Replay.sample Replay.state_dict "
-    "Replay.load_state_dict train FIXED_BY_REPLAY prepare",
+    "Replay.load_state_dict train FIXED_BY_REPLAY prepare Args.__init__ FIXED_BY_MODEL Units.__init__",
 }
 
 # The Atari settings in which a script's paper departs from its parent's.

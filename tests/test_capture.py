@@ -84,11 +84,15 @@ def test_a_captured_run_matches_an_eager_one(algo, settings, device, tmp_path):
     assert gap == 0 if device == "cpu" else gap < TOLERANCE
 
 
+KEEP = 'vars(run).setdefault("kept", []).append'  # a graph that read freed memory would give anything at all
 FAULTS = {  # each is right when it runs eagerly
     "frozen actions": ("observations(replay.end + ", "observations(replay.added + "),
     "frozen draws": ("self.end - 1 - draws % self.end.clamp(max=", "self.added - 1 - draws % min(self.added, "),
-    "frozen step size": ('["lr"].fill_(', '["lr"] = torch.full_like(rate, '),
-    "frozen target": ("target.load_state_dict(online.state_dict())", "target = copy.deepcopy(online)"),
+    "frozen step size": (
+        'optimizer.param_groups[0]["lr"].fill_(',
+        f'{KEEP}(optimizer.param_groups[0]["lr"]); optimizer.param_groups[0]["lr"] = torch.full_like(rate, ',
+    ),
+    "frozen target": ("target.load_state_dict(online.state_dict())", f"{KEEP}(target); target = copy.deepcopy(online)"),
 }
 
 

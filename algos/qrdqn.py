@@ -282,6 +282,7 @@ def train(args: Args) -> QNetwork:
 
 
 # The algorithm ends here. The rest is plumbing: units, environments, evaluation, device, run folder and command line.
+THREADS = torch.get_num_threads()  # the emulators keep these, even while a run holds torch itself to one
 SCRIPT, TITLE = Path(globals().get("__file__", "notebook.py")), str(__doc__).partition("\n")[0]
 FIXED_BY_MODEL = ["family", "normalize", "hidden_size", "n_quantiles"]  # flags that a saved network depends on
 FIXED_BY_REPLAY = ["env_id", "env_kwargs", "num_envs", "buffer_size"]  # and a saved replay
@@ -320,7 +321,7 @@ def encode(space: Any, observations: Any, side: float) -> Tensor:
         keys: Any = space.keys() if isinstance(space, gym.spaces.Dict) else range(len(space))
         return torch.cat([encode(space[key], [obs[key] for obs in observations], max(side, 16)) for key in keys], dim=1)
     given, real = np.reshape(observations, (len(observations), *space.shape)), space.dtype.kind == "f"
-    array = given.astype(np.float32 if real else space.dtype)
+    array = given.astype(np.float32 if real else space.dtype, copy=False)
     require(np.all(np.isfinite(array) if real else array == given), "an observation is not finite, or not of its dtype")
     if not isinstance(space, gym.spaces.Box):
         require(all(map(space.contains, array)), "an observation is outside its space")
@@ -351,7 +352,7 @@ class Environments(ExitStack):  # of any family, seen alike; one that has ended 
             if self.atari:  # Dopamine's protocol, or the Nature paper's for a -v4 id
                 self.rules |= self.spec.kwargs | px | {"reward_clipping": False} | ({"frameskip": 4} if self.v4 else {})
                 self.rules |= {"max_num_frames_per_episode": 4 * n} if (n := self.spec.max_episode_steps) else {}
-                envs = [ale_py.AtariVectorEnv(**self.rules, num_envs=count, num_threads=torch.get_num_threads())]
+                envs = [ale_py.AtariVectorEnv(**self.rules, num_envs=count, num_threads=THREADS)]
                 self.space = envs[0].single_observation_space
         require(isinstance(actions, gym.spaces.Discrete), f"{args.env_id} has actions {actions}; use Discrete ones")
         self.envs: Any = envs if self.atari else [gym.wrappers.Autoreset(env) for env in envs]
@@ -407,8 +408,7 @@ def load(folder: str | Path, **flags: Any) -> QNetwork:  # a run's trained netwo
     return network.eval()
 
 
-def prepare(args: Args) -> tuple[Environments, QNetwork, torch.device]:
-    """Try the device, and make the environments (with new episodes, on a resume) and a network for them."""
+def prepare(args: Args) -> tuple[Environments, QNetwork, torch.device]:  # it tries the device before anything else
     auto = "cuda" if args.family != "flat" and torch.cuda.is_available() else "cpu"
     with refusing(f"cannot use --device {args.device}{' with --compile' * args.compile}"):
         if (device := torch.device(auto if args.device == "auto" else args.device)).type != "cpu":
@@ -416,7 +416,7 @@ def prepare(args: Args) -> tuple[Environments, QNetwork, torch.device]:
             torch.compile(torch.neg, disable=not args.compile)(torch.ones(1, device=device)).item()
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = args.precision != "float32"
     torch.backends.cudnn.benchmark = True
-    envs = Environments(args, args.num_envs, time.time_ns() if args.resume else 0)
+    envs = Environments(args, args.num_envs, time.time_ns() if args.resume else 0)  # a resume plays new episodes
     torch.empty(30_000_000, dtype=torch.uint8)  # once it has freed a block this big, glibc reuses smaller ones
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
     fits = int(0.8 * free / (envs.obs[0].nbytes / (4 if envs.atari else 1) + 48))
@@ -481,7 +481,7 @@ class Run(ExitStack):  # the folder and the log; however the run ends, it saves 
         self.sums, self.notes, self.started = dict[str, Tensor](), dict[str, float](), time.monotonic() - seconds
         self.logged, self.due, self.leaving = (self.step, seconds), 0.0, False
         self.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(1 if envs.obs[0].numel() < 4096 else torch.get_num_threads())  # waking them costs more
+        torch.set_num_threads(1 if gpu or envs.obs[0].numel() < 4096 else torch.get_num_threads())  # more would slow it
         hangup = [signal.SIGHUP] if os.name == "posix" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN else []
         with suppress(ValueError):  # in any thread but the main one
             for n in [signal.SIGINT, signal.SIGTERM, *hangup]:

@@ -179,6 +179,17 @@ def test_a_gpu_or_compiler_that_does_not_work_is_refused_at_the_start(cause, tmp
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_gpu_run_holds_torch_to_one_thread_and_never_the_emulators(device, tmp_path):
+    seen, settings = set(), {"env_id": "ALE/Pong-v5", "total_timesteps": 8, "eval_episodes": 1, "max_episode_steps": 9}
+    emulators = mock.patch("ale_py.AtariVectorEnv", wraps=dqn.ale_py.AtariVectorEnv)
+    counting = watching(dqn, lambda _: seen.add(torch.get_num_threads()))
+    with emulators as made, mock.patch.object(dqn, "THREADS", 3), counting:
+        train(dqn, tmp_path, device=device, **settings)
+    assert seen == {1 if device == "cuda" else torch.get_num_threads()}
+    assert [call.kwargs["num_threads"] for call in made.call_args_list[-2:]] == [3, 3]  # training's and evaluation's
+
+
 @cuda
 @pytest.mark.parametrize(("algo", "compile"), [(dqn, False), (dqn, True), (rainbow, False), (rainbow, True)])
 def test_a_cuda_run_resumes_on_either_device(algo, compile, tmp_path):

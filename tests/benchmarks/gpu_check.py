@@ -46,7 +46,7 @@ def main(device: Literal["cuda", "cpu"] = "cuda"):
     small = device == "cpu"
     if not small and not torch.cuda.is_available():
         sys.exit("error: this torch sees no GPU; --device cpu runs the check scaled down")
-    tests = "tests/test_capture.py::test_that_comparison_fails_on_a_planted_fault" if small else "tests -k cuda"
+    tests = "tests/test_capture.py " + ("-k planted_fault" if small else "-k cuda -n auto")
     sizes = "--steps 64 --fill 32 --peer-envs 4 -- --num-envs 4" if small else "--steps 6400 --peer-envs 16"
     results = {
         "tests": python("-m pytest -q", tests),

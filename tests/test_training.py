@@ -158,7 +158,7 @@ def test_evaluation_does_not_touch_training(algo, tmp_path):
 
 # These flags have tests of their own.
 ELSEWHERE = "run_dir resume evaluate track wandb_project_name wandb_entity capture_video checkpoint_seconds "
-ELSEWHERE += "keep_checkpoint device cuda_graphs compile family small_encoder cvar_alpha env_kwargs"
+ELSEWHERE += "keep_checkpoint device cuda_graphs compile family small_encoder cvar_alpha env_kwargs per_pixel"
 OTHER = {"env_id": "MountainCar-v0", "precision": "bfloat16", "max_episode_steps": 5, "max_grad_norm": 1e-4}
 OTHER |= {"eval_frequency": 30, "eval_e": 1, "adam_eps": 0.1, "buffer_size": 8, "end_e": 1, "start_e": 0}
 OTHER |= {"kappa": 0, "v_min": -1, "v_max": 1, "max_hold": 1, "num_steps": 5, "update_epochs": 2}

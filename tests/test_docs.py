@@ -127,6 +127,12 @@ def test_the_dqn_page_quotes_the_script():
     assert quotes and all(quote in dqn.SCRIPT.read_text() for quote in quotes)
 
 
+def test_the_flags_by_topic_are_those_of_the_help_in_its_order():
+    section = (ROOT / "docs/usage.md").read_text().partition("## Flags by topic")[2].partition("\n## ")[0]
+    listed = re.findall(r"`--([\w-]+)`", section.partition("|")[2])
+    assert listed == [name.replace("_", "-") for name in dqn.Args.model_fields]
+
+
 COMMANDS = {
     command
     for page in PAGES

@@ -53,11 +53,12 @@ def update(table: Path, studies: list[Path]) -> list[Row]:
 
 
 def curves(rows: list[Row]) -> dict[str, dict[str, Array]]:
-    """By game and method, the scores as (seeds, evaluations)."""
+    """By game and method, the scores as (seeds, evaluations). A game needs DQN and something to set against it."""
     scores: dict[str, dict[str, list[list[float]]]] = defaultdict(lambda: defaultdict(list))
     for row in rows:
         scores[row["game"]][row["method"]].append([float(row[name]) for name in CURVE])
-    return {game: {method: np.array(runs) for method, runs in own.items()} for game, own in scores.items()}
+    compared = {game: own for game, own in scores.items() if "dqn" in own and len(own) > 1}
+    return {game: {method: np.array(runs) for method, runs in own.items()} for game, own in compared.items()}
 
 
 def side(own: Array, other: Array) -> str:
@@ -92,25 +93,24 @@ def tables(rows: list[Row]) -> dict[str, str]:
     """Each table of docs/scores.md, by title."""
     made = {}
     for game, methods in curves(rows).items():
-        if "dqn" in methods:
-            made[f"{game}, scores"] = scores_table(methods, SCRIPTS)
-            made[f"{game}, values"] = values_table([row for row in rows if row["game"] == game])
+        made[f"{game}, scores"] = scores_table(methods, SCRIPTS)
+        made[f"{game}, values"] = values_table([row for row in rows if row["game"] == game])
         if "rainbow" in methods and (variants := [name for name in methods if name.startswith("rainbow-")]):
             made[f"{game}, ablation"] = scores_table(methods, ["rainbow", *variants])
     return {title: "\n".join(lines) for title, lines in made.items()}
 
 
 def draw(rows: list[Row]) -> None:
-    """A row for each game on which the scripts can be compared: a panel for each script, against DQN."""
-    games = {game: methods for game, methods in curves(rows).items() if len(methods.keys() & SCRIPTS) > 1}
+    """A row of panels for each game: each script against DQN."""
+    games = curves(rows)
     figure, panels = style.panels(len(SCRIPTS), rows=len(games))
     steps = np.linspace(0, STEPS / 1e6, EVALUATIONS + 1)[1:]
     for (game, methods), row in zip(games.items(), np.reshape(np.array(panels), (len(games), -1)), strict=True):
         for name, axes in zip(SCRIPTS, row, strict=True):
             if name in methods:
                 style.band(axes, steps, methods[name], style.BLUE, name)
-            else:
-                axes.text(0.1, 0.9, "not run", transform=axes.transAxes)
+            count = len(methods.get(name, ()))
+            axes.text(0.95, 0.03, f"{count} seed{'s' * (count != 1)}", transform=axes.transAxes, ha="right")
             axes.plot(steps, np.median(methods["dqn"], axis=0), **style.EXACT)
             axes.set(xlim=(0, 1), xticks=[0, 1], xticklabels=["0", "1M"])
             axes.set(ylim=(0, 1.05 * max(runs.max() for runs in methods.values())), ylabel=f"score on {game}")

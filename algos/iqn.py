@@ -177,6 +177,8 @@ def compute_loss(online: QNetwork, target: QNetwork, batch: Batch, args: Args) -
     else:  # Huber_κ(u) = κ² Huber_1(u / κ)
         losses = kappa**2 * quantile_loss(quantiles / kappa, y / kappa, taus, huber=True)
     metrics = {"losses/td_loss": losses, "losses/q_values": quantiles.mean(dim=1)}
+    if args.family == "image":  # --adam-eps suits DQN's loss. This one is N / 4 times that, which kills hidden units
+        losses = losses / (quantiles.shape[1] / 4)
     return losses / (scale if args.kappa == 0 else scale**2), metrics
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import tensor
 from torch.testing import assert_close
 
-from algos import c51, double_dqn, dqn, dueling, per, qrdqn, rainbow
+from algos import c51, double_dqn, dqn, dueling, iqn, per, qrdqn, rainbow
 
 RLAX = json.loads((ROOT / "tests/data/loss_cases.json").read_text())["functions"]
 SCALAR = {"distributional": False}
@@ -148,6 +148,20 @@ def test_an_unlikely_atom_still_has_a_gradient():
 
 def test_quantile_loss_by_hand():
     assert qrdqn.quantile_loss(tensor([[0.0, 1]]), tensor([[0.5, 3]]), tensor([0.25, 0.75]), huber=True) == 0.90625
+
+
+@pytest.mark.parametrize(("algo", "flag"), [(qrdqn, "n_quantiles"), (iqn, "n_draws")])
+@pytest.mark.parametrize("count", [8, 64])
+@pytest.mark.parametrize("family", ["image", "atari"])
+def test_a_quantile_loss_is_the_size_of_dqns_on_images_and_the_papers_on_atari(algo, flag, count, family):
+    torch.manual_seed(0)
+    online, error = network(algo, **{flag: count}), 0.5
+    for parameter in online.output.parameters():
+        parameter.data.zero_()
+    obs, (actions, rewards, discounts) = torch.zeros(500, 1), first_action(error, 0.0, count=500).values()
+    args = quick(algo, **{flag: count}).model_copy(update={"family": family})
+    losses = algo.compute_loss(online, online, algo.Batch(obs, actions, rewards, discounts, obs, None), args)[0]
+    assert losses.mean().item() == pytest.approx(error**2 * (1 if family == "image" else count / 4), rel=0.03)
 
 
 @pytest.mark.parametrize(("alpha", "expected"), [(1, 3), (0.5, 0.5), (0.3, 0), (0.01, 0), (0, 0)])

@@ -80,7 +80,7 @@ class Args(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     alpha: Fraction = 0.3  # how strongly priorities skew the draws; 0 is uniform
     beta: Fraction = 0.4  # how much of that skew the weights undo at first; rises to 1 over the run
     n_step: Few = 3  # rewards summed before the bootstrap; 1 is off
-    noisy: bool = True  # explore by noise in the weights; on Atari, or flat with --max-hold 1, in place of epsilon
+    noisy: bool = True  # explore by noise in the weights; with --max-hold 1, it takes the place of epsilon
     noise_scale: NonNegativeFloat = 0.1  # the noise that the weights start with
     small_encoder: bool = False  # on Atari, the two 5x5 convolutions of data-efficient Rainbow
     eval_frequency: NonNegativeInt = 100_000  # steps between evaluations; 0 is only at the end
@@ -371,7 +371,7 @@ def train(args: Args) -> QNetwork:
         while run.goes_on():  # it also logs, evaluates and saves
             decay = min(1, max(0, run.step - args.learning_starts) / max(1, args.exploration_steps))
             epsilon = run.notes["charts/epsilon"] = args.start_e + decay * (args.end_e - args.start_e)
-            if args.noisy and args.max_hold == 1 and args.family != "image":  # as in the paper, noise replaces ε
+            if args.noisy and args.max_hold == 1:  # noise replaces ε, but it cannot hold an action
                 epsilon = run.notes["charts/epsilon"] = 0
             envs.send(explore(choose(), envs, epsilon, args.max_hold))  # start env.step
             optimizer.param_groups[0]["lr"].fill_(args.learning_rate * (1 - run.progress if args.anneal_lr else 1))

@@ -56,12 +56,6 @@ def test_noise_takes_the_place_of_random_actions_unless_they_are_held(noisy, max
     assert {epsilon > 0 for epsilon in column(tmp_path, "charts/epsilon")} == {random}
 
 
-@pytest.mark.parametrize(("env_id", "random"), [("MinAtar/Breakout-v0", True), ("ALE/Pong-v5", False)])
-def test_noise_explores_alone_on_atari_but_not_on_other_images(env_id, random, tmp_path):
-    train(rainbow, tmp_path, env_id=env_id, total_timesteps=20, log_frequency=10, eval_episodes=0)
-    assert {epsilon > 0 for epsilon in column(tmp_path, "charts/epsilon")} == {random}
-
-
 def test_every_pass_of_an_update_draws_its_own_noise():
     player, drawn = Player(rainbow).play(20), []
     player.online.hidden.register_forward_pre_hook(lambda module, inputs: torch.zeros_like(inputs[0]))

@@ -110,7 +110,8 @@ def draw(rows: list[Row]) -> None:
             if name in methods:
                 style.band(axes, steps, methods[name], style.BLUE, name)
             count = len(methods.get(name, ()))
-            axes.text(0.95, 0.03, f"{count} seed{'s' * (count != 1)}", transform=axes.transAxes, ha="right")
+            seeds = f"{count} seed{'s' * (count != 1)}" if count else "not run"
+            axes.text(0.95, 0.03, seeds, transform=axes.transAxes, ha="right")
             axes.plot(steps, np.median(methods["dqn"], axis=0), **style.EXACT)
             axes.set(xlim=(0, 1), xticks=[0, 1], xticklabels=["0", "1M"])
             axes.set(ylim=(0, 1.05 * max(runs.max() for runs in methods.values())), ylabel=f"score on {game}")

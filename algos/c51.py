@@ -3,7 +3,7 @@
 # dependencies = ["torch>=2.11", "gymnasium>=1.4", "ale-py>=0.12.1", "tyro>=1.0.17", "wandb>=0.32", "numpy>=2.4",
 #     "pydantic>=2.12", "psutil>=7.2", "filelock>=3.20", "pygame-ce>=2.5.9", "imageio[ffmpeg]>=2.37"]
 # ///
-"""C51 (Bellemare et al. 2017, "A Distributional Perspective on Reinforcement Learning"). Parent: dqn.py.
+"""C51, the categorical DQN (Bellemare et al. 2017, "A Distributional Perspective on RL"). Parent: dqn.py.
 
 The flaw: Q is only the mean of the return, and hides how widely the outcomes behind it differ.
 The fix: predict the return's distribution, as probabilities p on fixed returns z, the atoms. The Bellman update moves

@@ -3,7 +3,7 @@
 # dependencies = ["torch>=2.11", "gymnasium>=1.4", "ale-py>=0.12.1", "tyro>=1.0.17", "wandb>=0.32", "numpy>=2.4",
 #     "pydantic>=2.12", "psutil>=7.2", "filelock>=3.20", "pygame-ce>=2.5.9", "imageio[ffmpeg]>=2.37"]
 # ///
-"""DQN (Mnih et al. 2015, "Human-level control through deep reinforcement learning").
+"""DQN, Q-learning with a network (Mnih et al. 2015, "Human-level control through deep reinforcement learning").
 
 The flaw: Q-learning with a neural network learns from correlated steps, toward a target that every update moves.
 The fix: learn from random draws out of a replay buffer, and take the target from a frozen copy θ⁻ of the network.

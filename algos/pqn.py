@@ -3,7 +3,7 @@
 # dependencies = ["torch>=2.11", "gymnasium>=1.4", "ale-py>=0.12.1", "tyro>=1.0.17", "wandb>=0.32", "numpy>=2.4",
 #     "pydantic>=2.12", "psutil>=7.2", "filelock>=3.20", "pygame-ce>=2.5.9", "imageio[ffmpeg]>=2.37"]
 # ///
-"""PQN (Gallici et al. 2025, "Simplifying Deep Temporal Difference Learning"). Parent: dqn.py.
+"""PQN, parallel Q-learning (Gallici et al. 2025, "Simplifying Deep Temporal Difference Learning"). Parent: dqn.py.
 
 The flaw: DQN's two fixes are costly. The replay fills memory with old policies, and a frozen target learns late.
 The fix: drop both. Many environments keep a batch varied, LayerNorm keeps values steady, and Q(λ) carries rewards back.

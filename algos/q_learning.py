@@ -253,9 +253,8 @@ def refusing(message: str) -> Iterator[None]:
 
 def parse_args(argv: list[str]) -> Args:
     """Also reads 1e5 as an integer, and --track=False, which is how a W&B Sweeps agent writes a switch."""
-    words = [
-        re.sub(r"^--(?!wandb|run)(.+)=(True|(False))$", lambda m: f"--{'no-' * bool(m[3])}{m[1]}", w) for w in argv
-    ]
+    switch = r"(?i)^--(?!wandb|run)([\w-]+)=(true|(false))$"
+    words = [re.sub(switch, lambda match: f"--no-{match[1]}" if match[3] else f"--{match[1]}", word) for word in argv]
     registry, read = tyro.constructors.ConstructorRegistry(), lambda w: int(w[0]) if w[0].isdigit() else float(w[0])
     spec = tyro.constructors.PrimitiveConstructorSpec(1, "INT", read, lambda _: True, lambda value: [str(value)])
     registry.primitive_rule(lambda info: spec if info.type is int else None)

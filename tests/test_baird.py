@@ -191,6 +191,7 @@ def test_flags_as_the_deep_scripts_read_them():
     args = baird.parse_args(["--seed", "1e5", "--track=True", "--run-dir=True"])
     assert (args.seed, args.track, args.run_dir.name) == (100_000, True, "True")
     assert baird.parse_args(["--seed", str(2**63 + 1), "--track=False"]).seed == 2**63 + 1
+    assert [baird.parse_args([f"--track={word}"]).track for word in ("true", "false")] == [True, False]
     with pytest.raises(baird.Refusal, match="--gama"):
         baird.Args(gama=0.9)
 

@@ -209,6 +209,7 @@ def test_flags_as_the_deep_scripts_read_them():
     args = q_learning.parse_args(["--seed", "1e5", "--track=True", "--run-dir=True"])
     assert (args.seed, args.track, args.run_dir.name) == (100_000, True, "True")
     assert q_learning.parse_args(["--seed", str(2**63 + 1), "--track=False"]).seed == 2**63 + 1
+    assert [q_learning.parse_args([f"--track={word}"]).track for word in ("true", "false")] == [True, False]
     with pytest.raises(q_learning.Refusal, match="--gama"):
         q_learning.Args(gama=0.9)
 

@@ -21,7 +21,7 @@ import tyro
 ROOT = Path(__file__).parents[2]
 BREAKOUT = "--env-id ALE/Breakout-v5 --seed 2 --total-timesteps 200000 --num-envs 16 --learning-rate 1e-4 "
 BREAKOUT += "--adam-eps 1e-8 --target-network-frequency 2000 --exploration-steps 80000 --buffer-size 200000"
-NEEDED = 5  # well under what docs/scores.md gives for this run; a random policy earns about 1.3
+NEEDED = 5  # well under what docs/scores.md gives for this run; a random policy earns about 1.2
 
 
 def python(*words):

@@ -575,7 +575,7 @@ class Run(ExitStack):  # the folder and the log; however the run ends, it saves 
             self.config["hardware"] = torch.cuda.get_device_name() if gpu else "cpu"
             self.config["atari"] = envs.rules if envs.atari else None
             options: Any = {"name": os.getenv("WANDB_NAME", folder.name), "config": self.config, "resume": "allow"}
-            where = args.wandb_entity, args.wandb_project_name, folder, old.get("wandb_id")
+            where = args.wandb_entity, args.wandb_project_name, folder.absolute(), old.get("wandb_id")
             self.wandb: Any = wandb.init(*where, reinit="finish_previous", **options) if args.track else None
         if self.wandb:
             self.push(lambda error, *_: self.wandb.finish(exit_code=int(bool(error))))  # frees its id for a resume

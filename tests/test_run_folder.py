@@ -326,6 +326,17 @@ def test_a_resumed_run_keeps_its_wandb_id(tmp_path):
     assert {path.name for path in tmp_path.glob("wandb/offline-run-*/*.wandb")} == {f"run-{first}.wandb"}
 
 
+def test_wandb_follows_a_change_of_directory_between_runs(tmp_path, monkeypatch):
+    """As in a notebook: wandb's own process outlives the first run, and stays in the directory where it began."""
+    for place in (tmp_path / "first", tmp_path / "second"):
+        place.mkdir()
+        monkeypatch.chdir(place)
+        train(dqn, "mine", track=True)
+        (folder,) = place.glob("mine/wandb/offline-run-*")
+        assert any(record["type"] == "history" for record in wandb_records(folder))
+        assert (folder / "files/model.pt").read_bytes() == (place / "mine/model.pt").read_bytes()
+
+
 def test_wandbs_own_variables_are_honoured(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_PROJECT", "ours")
     monkeypatch.setenv("WANDB_NAME", "first try")
